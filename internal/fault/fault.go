@@ -1,0 +1,50 @@
+// Package fault holds the errors that a caller of the API is meant to read.
+// Any other error is logged and reported as an internal one.
+package fault
+
+import (
+	"errors"
+	"fmt"
+)
+
+// Code is the stable, machine-readable name of a kind of error.
+type Code string
+
+// The codes. The HTTP layer maps each to a status.
+const (
+	BadRequest   Code = "bad_request"
+	Unauthorized Code = "unauthorized"
+	Forbidden    Code = "forbidden"
+	NotFound     Code = "not_found"
+	Conflict     Code = "conflict"
+	Gone         Code = "gone"
+	TooLarge     Code = "too_large"
+	RateLimited  Code = "rate_limited"
+	HostCapacity Code = "host_capacity"
+	StorageFull  Code = "sandbox_storage_full"
+	ExecFailed   Code = "exec_failed"
+	Unavailable  Code = "unavailable"
+	Internal     Code = "internal_error"
+)
+
+// Error is a failure whose message names the cause and, where there is one,
+// the cure.
+type Error struct {
+	Code    Code   `json:"code"`
+	Message string `json:"message"`
+}
+
+func (e *Error) Error() string { return e.Message }
+
+// New formats an Error.
+func New(code Code, format string, args ...any) error {
+	return &Error{Code: code, Message: fmt.Sprintf(format, args...)}
+}
+
+// CodeOf returns the code of the first Error in err's chain, or "" if there is none.
+func CodeOf(err error) Code {
+	if e, ok := errors.AsType[*Error](err); ok {
+		return e.Code
+	}
+	return ""
+}
