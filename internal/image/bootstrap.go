@@ -100,7 +100,6 @@ func bootstrapFiles(m aptsource.Mirror, aptConfig string) map[string]string {
 		"host.conf": `Acquire::Retries "3";
 Dir::Etc::netrc "/etc/apt/auth.conf";
 Dir::Etc::netrcparts "/etc/apt/auth.conf.d";
-DPkg::Options:: "--force-unsafe-io";
 ` + options(transportOption) + options(freshnessOption),
 	}
 	if m.Public() {

@@ -11,7 +11,7 @@ cd /var/tmp
 
 mmdebstrap --verbose --mode=root --format=directory --variant=minbase --include="$3" \
 	--aptopt=/var/tmp/host.conf \
-	--dpkgopt='path-exclude=/usr/share/man/*' \
+	--dpkgopt=force-unsafe-io --dpkgopt='path-exclude=/usr/share/man/*' \
 	"$2" /var/tmp/rootfs - <host.list 3>&-
 
 # These hold the host's proxy and credentials.
