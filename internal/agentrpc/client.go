@@ -1,0 +1,155 @@
+package agentrpc
+
+import (
+	"bufio"
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"fmt"
+	"net"
+	"strings"
+	"sync"
+
+	"github.com/torpor-sandbox/torpor/internal/fault"
+)
+
+// Request is an encoded call. Sending it again never makes it act twice.
+type Request struct {
+	header request
+	data   []byte
+}
+
+// Response is an agent's answer, not yet decoded.
+type Response struct {
+	header reply
+	data   []byte
+}
+
+// A Caller delivers requests. Its error means that no answer came.
+type Caller interface {
+	Send(context.Context, *Request) (*Response, error)
+}
+
+// Call runs the operation. A refusal by the agent is a *fault.Error.
+func (op Op[A, R]) Call(ctx context.Context, c Caller, args A) (R, error) {
+	result, _, err := op.Exchange(ctx, c, args, nil)
+	return result, err
+}
+
+// Exchange is Call with raw data in both directions.
+func (op Op[A, R]) Exchange(ctx context.Context, c Caller, args A, data []byte) (result R, out []byte, err error) {
+	req := &Request{header: request{Op: op.name}, data: data}
+	if req.header.Args, err = json.Marshal(args); err != nil {
+		return result, nil, err
+	}
+	if op.once {
+		req.header.Once = rand.Text()
+	}
+	resp, err := c.Send(ctx, req)
+	if err != nil {
+		return result, nil, err
+	}
+	if resp.header.Error != nil {
+		return result, nil, distrust(resp.header.Error)
+	}
+	if err := json.Unmarshal(resp.header.Result, &result); err != nil {
+		return result, nil, fmt.Errorf("reading the agent's answer to %s: %w", op.name, err)
+	}
+	return result, resp.data, nil
+}
+
+// distrust keeps a guest from choosing a code on which clients replay a
+// request or drop their key, and from flooding a log.
+func distrust(e *fault.Error) error {
+	code := e.Code
+	switch code {
+	case fault.BadRequest, fault.NotFound, fault.Conflict, fault.TooLarge, fault.RateLimited, fault.StorageFull:
+	default:
+		code = fault.ExecFailed
+	}
+	return &fault.Error{Code: code, Message: strings.ToValidUTF8(e.Message[:min(len(e.Message), 8192)], "?")}
+}
+
+// maxIdle connections are kept for reuse: enough for a stream and its input.
+const maxIdle = 4
+
+// Client is a Caller that tries each request once, on a pooled connection.
+type Client struct {
+	dial func(context.Context) (net.Conn, error)
+
+	mu     sync.Mutex
+	idle   []*conn
+	closed bool
+}
+
+type conn struct {
+	net.Conn
+	reader *bufio.Reader
+}
+
+// NewClient returns a client that reaches its agent through dial.
+func NewClient(dial func(context.Context) (net.Conn, error)) *Client {
+	return &Client{dial: dial}
+}
+
+// Send implements Caller.
+func (c *Client) Send(ctx context.Context, req *Request) (*Response, error) {
+	cn, err := c.take(ctx)
+	if err != nil {
+		return nil, err
+	}
+	stop := context.AfterFunc(ctx, func() { _ = cn.Close() })
+	var resp Response
+	if err = writeFrame(cn.Conn, req.header, req.data); err == nil {
+		resp.data, err = readFrame(cn.reader, &resp.header)
+	}
+	if stop() && err == nil {
+		c.put(cn)
+	} else {
+		_ = cn.Close()
+	}
+	if err != nil {
+		if ctx.Err() != nil {
+			err = context.Cause(ctx)
+		}
+		return nil, err
+	}
+	return &resp, nil
+}
+
+func (c *Client) take(ctx context.Context) (*conn, error) {
+	c.mu.Lock()
+	if n := len(c.idle); n > 0 {
+		cn := c.idle[n-1]
+		c.idle = c.idle[:n-1]
+		c.mu.Unlock()
+		return cn, nil
+	}
+	c.mu.Unlock()
+	nc, err := c.dial(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return &conn{Conn: nc, reader: bufio.NewReader(nc)}, nil
+}
+
+func (c *Client) put(cn *conn) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed || len(c.idle) >= maxIdle {
+		_ = cn.Close()
+		return
+	}
+	c.idle = append(c.idle, cn)
+}
+
+// Close drops the idle connections, and each busy one when its call ends.
+func (c *Client) Close() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.closed = true
+	for _, cn := range c.idle {
+		_ = cn.Close()
+	}
+	c.idle = nil
+}
