@@ -142,6 +142,13 @@ type plan struct {
 	ref    name.Reference
 }
 
+func (p plan) String() string {
+	if p.whyNot != nil {
+		return fmt.Sprintf("from the OCI image %s, because %v", p.ref, p.whyNot)
+	}
+	return fmt.Sprintf("with mmdebstrap, from Debian %s at %s", suite, redact(p.mirror.URL))
+}
+
 // makePlan fails only for a malformed override, which must not pass unseen as
 // a reason to fall back.
 func makePlan() (p plan, err error) {
@@ -166,8 +173,5 @@ func Method() (description string, err error) {
 	if err != nil {
 		return "", err
 	}
-	if p.whyNot != nil {
-		return fmt.Sprintf("from the OCI image %s, because %v", p.ref, p.whyNot), nil
-	}
-	return fmt.Sprintf("with mmdebstrap, from Debian %s at %s", suite, redact(p.mirror.URL)), nil
+	return p.String(), nil
 }

@@ -14,8 +14,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/Microsoft/hcsshim/ext4/tar2ext4"
-
 	"github.com/torpor-sandbox/torpor/internal/fault"
 )
 
@@ -67,16 +65,10 @@ type fixture struct {
 }
 
 func convert(r io.Reader, dst *os.File, fixtures []fixture) error {
-	if err := dst.Truncate(0); err != nil {
-		return err
-	}
-	if _, err := dst.Seek(0, io.SeekStart); err != nil {
-		return err
-	}
 	pr, pw := io.Pipe()
 	written := make(chan error, 1)
 	go func() {
-		err := tar2ext4.ConvertTarToExt4(pr, dst, tar2ext4.MaximumDiskSize(maxOverall))
+		err := writeExt4(pr, dst)
 		if err != nil {
 			err = fmt.Errorf("write ext4 image: %w", err)
 		}
