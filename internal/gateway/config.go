@@ -69,7 +69,9 @@ func (c Config) normalized() Config {
 		out.AllowPrivate = append(out.AllowPrivate, canonicalPrefix(prefix))
 	}
 	for name, addrs := range c.Resolve {
-		name = canonicalName(name)
+		if name = canonicalName(name); !validName(name) {
+			continue // the empty name would stand for every bare address
+		}
 		for _, addr := range addrs {
 			out.Resolve[name] = appendNew(out.Resolve[name], addr.Unmap())
 		}

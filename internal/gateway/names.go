@@ -148,7 +148,14 @@ func (t *nameTable) use(file string) error {
 	if err != nil {
 		return fmt.Errorf("load DNS names: %w", err)
 	}
-	t.file, t.lines, t.stale = file, 0, t.recent.Len() > 0
+	t.file, t.lines, t.stale = file, 0, false
+	if t.recent.Len() > 0 {
+		if text == "" { // as when a pooled sandbox is claimed, which must not wait for a sync
+			t.appendLocked(t.dumpLocked())
+			return nil
+		}
+		t.stale = true
+	}
 	for line := range strings.Lines(text) {
 		t.lines++
 		if !t.replayLocked(line) {
@@ -225,14 +232,19 @@ func (t *nameTable) flushLocked() {
 	if !t.stale {
 		return
 	}
-	var text []byte
+	t.lines = t.recent.Len() + 1
+	t.noteLocked(durable.WriteFile(t.file, []byte(t.dumpLocked()), 0o600))
+}
+
+// dumpLocked returns the shortest log that rebuilds the table.
+func (t *nameTable) dumpLocked() string {
+	var text strings.Builder
 	for e := t.recent.Front(); e != nil; e = e.Next() {
 		b := e.Value.(binding)
-		text = fmt.Appendf(text, "add %s %s\n", b.addr, b.name)
+		fmt.Fprintf(&text, "add %s %s\n", b.addr, b.name)
 	}
-	text = fmt.Appendf(text, "last %s\n", t.last)
-	t.lines = t.recent.Len() + 1
-	t.noteLocked(durable.WriteFile(t.file, text, 0o600))
+	fmt.Fprintf(&text, "last %s\n", t.last)
+	return text.String()
 }
 
 func (t *nameTable) noteLocked(err error) {

@@ -14,7 +14,7 @@ import (
 
 // drainTimeout is how long the last words of a peer that reset may wait for the
 // other peer to read them.
-const drainTimeout = time.Second
+const drainTimeout = 5 * time.Second
 
 // side is one of the two sockets of a relayed connection.
 type side struct {
@@ -45,6 +45,7 @@ func relay(ctx context.Context, guest, outside *net.TCPConn) {
 			closeBoth()
 		case err == nil:
 			if src.awaitReset() {
+				dst.drain()
 				closeBoth()
 			}
 		case dst.dead() && !src.finished.Load():
@@ -52,6 +53,7 @@ func relay(ctx context.Context, guest, outside *net.TCPConn) {
 			// such as the reason for refusing an upload, and then the reset.
 			_ = src.SetWriteDeadline(time.Now().Add(drainTimeout))
 		default:
+			dst.drain()
 			closeBoth()
 		}
 	}
@@ -87,7 +89,7 @@ func pump(dst, src *side) error {
 		if n < len(buf) {
 			continue
 		}
-		for n := src.unread(); n > 0; n = src.unread() {
+		for n := src.queued(unix.SIOCINQ); n > 0; n = src.queued(unix.SIOCINQ) {
 			if _, err := io.CopyN(dst.TCPConn, src.TCPConn, int64(n)); err != nil {
 				return err
 			}
@@ -95,12 +97,21 @@ func pump(dst, src *side) error {
 	}
 }
 
-// unread returns the number of bytes that can be read without waiting.
-func (s *side) unread() (n int) {
+// queued returns the bytes in one of the socket's queues, or 0 if it is closed.
+func (s *side) queued(queue uint) (n int) {
 	if raw, err := s.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) { n, _ = unix.IoctlGetInt(int(fd), unix.SIOCINQ) })
+		_ = raw.Control(func(fd uintptr) { n, _ = unix.IoctlGetInt(int(fd), queue) })
 	}
 	return n
+}
+
+// drain waits for written bytes to be sent, since a reset discards the rest.
+// The kernel has no event for that.
+func (s *side) drain() {
+	deadline := time.Now().Add(drainTimeout)
+	for s.queued(unix.SIOCOUTQNSD) > 0 && !s.dead() && time.Now().Before(deadline) {
+		time.Sleep(20 * time.Millisecond)
+	}
 }
 
 // dead reports whether the kernel is done with the connection.

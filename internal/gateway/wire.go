@@ -68,6 +68,9 @@ func wire() error {
 	}
 	gwIndex := gw.Attrs().Index
 	everywhere := ipNet(netip.IPv4Unspecified(), 0)
+	local := func(dst *net.IPNet) *netlink.Route {
+		return &netlink.Route{Table: unix.RT_TABLE_LOCAL, LinkIndex: loIndex, Dst: dst, Scope: netlink.SCOPE_HOST, Type: unix.RTN_LOCAL}
+	}
 	// The order matters: a router cannot be added once its address is local.
 	if err := errors.Join(
 		h.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: loIndex}}),
@@ -83,9 +86,8 @@ func wire() error {
 		}),
 		// Only in the local table does this let the kernel send resets and ICMP
 		// errors from any address, which it must when no server is running.
-		h.RouteAdd(&netlink.Route{
-			Table: unix.RT_TABLE_LOCAL, LinkIndex: loIndex, Dst: everywhere, Scope: netlink.SCOPE_HOST, Type: unix.RTN_LOCAL,
-		}),
+		h.RouteAdd(local(everywhere)),
+		h.RouteAdd(local(ipNet(GatewayAddr, 32))), // else eth0's subnet hides it at first
 	); err != nil {
 		return fmt.Errorf("set addresses and routes: %w", err)
 	}
