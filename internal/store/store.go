@@ -1,0 +1,227 @@
+// Package store keeps bundles, each the files of one flat directory, as
+// compressed, deduplicated and encrypted chunks in a directory or an S3 bucket.
+// docs/store.md gives the format, which every later release must read.
+//
+// One Store in one process may write to or collect a location at a time.
+package store
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"path"
+	"slices"
+	"strings"
+	"sync/atomic"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/torpor-sandbox/torpor/internal/store/backend"
+)
+
+// workers is how many chunks one call handles at once, which bounds its memory.
+const workers = 4
+
+// Store is a set of named bundles, safe for concurrent use.
+type Store struct {
+	backend backend.Backend
+	key     Key
+	seen    atomic.Bool // the marker has been read, so the location is not new
+	pins    pins
+}
+
+// Info describes a bundle.
+type Info struct {
+	Size  int64      // the sum of the files' Size
+	Added int64      // bytes that Put wrote to the backend; zero from Stat
+	Files []FileInfo // sorted by name
+}
+
+// FileInfo describes a file of a bundle.
+type FileInfo struct {
+	Name   string
+	Mode   fs.FileMode
+	Length int64 // holes included
+	Size   int64 // without holes and zero pages: what Get writes
+}
+
+// Open returns the store at a directory path, a file:// URL or an s3:// URL.
+// It touches neither disk nor network, so it succeeds during an outage.
+func Open(location string, key Key) (*Store, error) {
+	if key == (Key{}) {
+		return nil, errors.New("the store key is all zeros; use a random one")
+	}
+	b, err := backend.Open(location, markerObject)
+	if err != nil {
+		return nil, err
+	}
+	return &Store{backend: b, key: key}, nil
+}
+
+// Stat describes a bundle from its manifest alone.
+func (s *Store) Stat(ctx context.Context, name string) (Info, error) {
+	m, _, err := s.readManifest(ctx, name)
+	if err != nil {
+		return Info{}, s.confirm(ctx, err)
+	}
+	return m.info(), nil
+}
+
+// Copy gives a bundle a second name, replacing any bundle of that name. It
+// reads and writes no chunk.
+func (s *Store) Copy(ctx context.Context, from, to string) error {
+	w, err := s.newWriter(ctx, to)
+	if err != nil {
+		return err
+	}
+	defer w.close()
+	m, err := s.load(ctx, w.hold, from)
+	if err != nil {
+		return s.confirm(ctx, err)
+	}
+	return w.commit(ctx, m)
+}
+
+// Delete removes a bundle if it exists. Collect frees its chunks.
+func (s *Store) Delete(ctx context.Context, name string) error {
+	if err := checkBundleName(name); err != nil {
+		return err
+	}
+	if err := s.Check(ctx); err != nil {
+		return err
+	}
+	if err := s.remove(ctx, bundleObject(name)); err != nil {
+		return err
+	}
+	return s.sync(ctx, bundleDir)
+}
+
+// List returns, in order, the names of the bundles that start with prefix.
+func (s *Store) List(ctx context.Context, prefix string) ([]string, error) {
+	entries, err := s.list(ctx, bundleDir)
+	if err != nil {
+		return nil, err
+	}
+	var names []string
+	for _, e := range entries {
+		name := strings.ReplaceAll(path.Base(e.Key), "~", "/")
+		if strings.HasPrefix(name, prefix) && checkBundleName(name) == nil && bundleObject(name) == e.Key {
+			names = append(names, name)
+		}
+	}
+	slices.Sort(names)
+	return names, nil
+}
+
+// Usage returns the bytes of all manifests and chunks, referenced or not.
+func (s *Store) Usage(ctx context.Context) (int64, error) {
+	var total int64
+	for _, dir := range []string{bundleDir, chunkDir} {
+		entries, err := s.list(ctx, dir)
+		if err != nil {
+			return 0, err
+		}
+		for _, e := range entries {
+			total += e.Size
+		}
+	}
+	return total, nil
+}
+
+// Transfer copies a bundle between two stores that have the same key. It
+// reads the chunks that dst has, and sends those that it lacks or that are
+// damaged there.
+func Transfer(ctx context.Context, dst, src *Store, name string) error {
+	if dst.key != src.key {
+		return errors.New("a transfer needs both stores to have the same key")
+	}
+	h := src.pins.newHold()
+	defer h.release()
+	m, err := src.load(ctx, h, name)
+	if err != nil {
+		return src.confirm(ctx, err)
+	}
+	w, err := dst.newWriter(ctx, name)
+	if err != nil {
+		return err
+	}
+	defer w.close()
+	for _, f := range m.files {
+		err := each(ctx, f.chunks, func(ctx context.Context, c *chunk) error {
+			return w.ensure(ctx, c, func() (backend.Object, error) {
+				_, sealed, err := src.readChunk(ctx, c)
+				return backend.Object{Key: c.id.object(), Data: sealed}, err
+			})
+		})
+		if err != nil {
+			return src.confirm(ctx, blame(err, name, f.name))
+		}
+	}
+	return w.commit(ctx, m)
+}
+
+// readManifest returns a bundle's manifest and its sealed form.
+func (s *Store) readManifest(ctx context.Context, name string) (*manifest, []byte, error) {
+	if err := checkBundleName(name); err != nil {
+		return nil, nil, err
+	}
+	object := bundleObject(name)
+	sealed, err := s.fetch(ctx, object, maxManifest)
+	if errors.Is(err, backend.ErrMissing) {
+		return nil, nil, fmt.Errorf("bundle %s is %w", name, ErrNotFound)
+	} else if err != nil {
+		return nil, nil, blame(err, name, "")
+	}
+	plain, err := s.key.unseal(object, sealed)
+	if err != nil {
+		return nil, nil, blame(err, name, "")
+	}
+	m, err := parseManifest(plain)
+	if err != nil {
+		return nil, nil, &DamageError{Bundle: name, Object: object, Err: err}
+	}
+	return m, sealed, nil
+}
+
+// load reads a manifest and pins its chunks. The bundle could be deleted and
+// swept between the two steps, so if anything was swept meanwhile, load makes
+// sure that the same manifest is still there.
+func (s *Store) load(ctx context.Context, h *hold, name string) (*manifest, error) {
+	var previous []byte
+	for {
+		swept := s.pins.swept.Load()
+		m, sealed, err := s.readManifest(ctx, name)
+		if err != nil {
+			return nil, err
+		}
+		for _, f := range m.files {
+			for _, c := range f.chunks {
+				if err := h.pin(ctx, c.id); err != nil {
+					return nil, err
+				}
+			}
+		}
+		if s.pins.swept.Load() == swept || bytes.Equal(sealed, previous) {
+			return m, nil
+		}
+		previous = sealed
+	}
+}
+
+// each runs do on every item, a few at once, until one fails.
+func each[T any](ctx context.Context, items []T, do func(context.Context, T) error) error {
+	g, running := errgroup.WithContext(ctx)
+	g.SetLimit(workers)
+	for _, item := range items {
+		if running.Err() != nil {
+			break
+		}
+		g.Go(func() error { return do(running, item) })
+	}
+	if err := g.Wait(); err != nil {
+		return err
+	}
+	return ctx.Err()
+}
