@@ -44,6 +44,9 @@ func (r *rig) newGuest() *guest {
 		}
 		return netlink.NeighAdd(neighbour(eth.Attrs().Index, GatewayAddr, gatewayMAC))
 	}))
+	check(t, errors.Join(
+		link.ns.Do(func() error { return awaitUp(gatewayIface) }),
+		stack.Do(func() error { return awaitUp(guestIface) })))
 	return g
 }
 

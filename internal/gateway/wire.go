@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"time"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/binaryutil"
@@ -91,7 +92,25 @@ func wire() error {
 	); err != nil {
 		return fmt.Errorf("set addresses and routes: %w", err)
 	}
-	return divert(gwIndex)
+	if err := divert(gwIndex); err != nil {
+		return err
+	}
+	return errors.Join(awaitUp(guestIface), awaitUp(gatewayIface))
+}
+
+// awaitUp waits until an interface can send. The kernel notices a carrier in the
+// background and drops packets until then, which would cost a retransmission.
+func awaitUp(name string) error {
+	for deadline := time.Now().Add(5 * time.Second); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
+		link, err := netlink.LinkByName(name)
+		if err != nil {
+			return fmt.Errorf("find %s: %w", name, err)
+		}
+		if link.Attrs().OperState == netlink.OperUp {
+			return nil
+		}
+	}
+	return fmt.Errorf("%s did not come up", name)
 }
 
 // divert installs this chain, with policy drop:
