@@ -156,7 +156,7 @@ func TestCollectRemovesTheFilesOfDeadWriters(t *testing.T) {
 	s := open(t, dir, testKey)
 	check(t, s.Check(ctx))
 	temp := filepath.Join(dir, "staging", durable.TempPrefix+"dead")
-	writeFile(t, temp, noise(1, 100), 0o600)
+	writeFile(t, temp, noise(1, 100))
 	freed := collect(t, s)
 	if _, err := os.Stat(temp); freed != 100 || err == nil {
 		t.Errorf("freed %d bytes, and the file gives %v", freed, err)

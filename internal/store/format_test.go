@@ -94,12 +94,12 @@ func TestKeyFile(t *testing.T) {
 	if shown := fmt.Sprintf("%v %x", key, key); shown != "[store key] [store key]" {
 		t.Errorf("a key prints as %s", shown)
 	}
-	writeFile(t, path, []byte("\ufeff "+digits[:32]+" "+digits[32:]+"\r\n"), 0o600)
+	writeFile(t, path, []byte("\ufeff "+digits[:32]+" "+digits[32:]+"\r\n"))
 	if got, err := LoadKey(path); err != nil || got != key {
 		t.Errorf("an edited file gives another key (%v)", err)
 	}
 	for _, text := range []string{"", digits[2:], digits + "00", "x" + digits[1:]} {
-		writeFile(t, path, []byte(text), 0o600)
+		writeFile(t, path, []byte(text))
 		_, err := LoadOrCreateKey(path)
 		if left, _ := os.ReadFile(path); err == nil || strings.Contains(err.Error(), digits[2:20]) || string(left) != text {
 			t.Errorf("a file of %d bytes gives %v", len(text), err)

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"flag"
-	"io/fs"
 	"maps"
 	"math/rand/v2"
 	"os"
@@ -145,9 +144,9 @@ func raw(t rapid.TB, s *Store, object string) []byte {
 	return data
 }
 
-func writeFile(t rapid.TB, path string, data []byte, mode fs.FileMode) {
+func writeFile(t rapid.TB, path string, data []byte) {
 	t.Helper()
-	check(t, os.WriteFile(path, data, mode))
+	check(t, os.WriteFile(path, data, 0o600))
 }
 
 // spy calls before ahead of each operation of a real backend, and fails the

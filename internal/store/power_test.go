@@ -40,7 +40,7 @@ func TestPowerCutAndFullDisk(t *testing.T) {
 		}
 	}
 	cutPower := func() {
-		writeFile(t, disk+"/unsynced", []byte("x"), 0o600)
+		writeFile(t, disk+"/unsynced", []byte("x"))
 		f, err := os.Open(disk)
 		check(t, err)
 		check(t, errors.Join(unix.IoctlSetPointerInt(int(f.Fd()), fsShutdown, noLogFlush), f.Close()))

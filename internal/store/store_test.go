@@ -64,7 +64,7 @@ func TestS3(t *testing.T) {
 	t.Run("credentials file and endpoint variable", func(t *testing.T) {
 		path := filepath.Join(t.TempDir(), "credentials")
 		writeFile(t, path, fmt.Appendf(nil, "\ufeff[p]\r\naws_access_key_id = %s \r\naws_secret_access_key = %s\r\n",
-			os.Getenv("AWS_ACCESS_KEY_ID"), os.Getenv("AWS_SECRET_ACCESS_KEY")), 0o600)
+			os.Getenv("AWS_ACCESS_KEY_ID"), os.Getenv("AWS_SECRET_ACCESS_KEY")))
 		for name, value := range map[string]string{
 			"AWS_SHARED_CREDENTIALS_FILE": path, "AWS_CONFIG_FILE": path + ".absent", "AWS_PROFILE": "p",
 			"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": "", "AWS_REGION": "",
@@ -306,7 +306,7 @@ func TestUnmountedDirectoryIsAnOutage(t *testing.T) {
 
 func TestHolesAndModes(t *testing.T) {
 	s, path, out := open(t, t.TempDir(), testKey), filepath.Join(t.TempDir(), "f"), filepath.Join(t.TempDir(), "new")
-	writeFile(t, path, make([]byte, 1<<20), 0o600)
+	writeFile(t, path, make([]byte, 1<<20))
 	f, err := os.OpenFile(path, os.O_RDWR, 0)
 	check(t, err)
 	_, err = f.WriteAt([]byte("end"), 64<<30)
@@ -363,7 +363,7 @@ func TestBadInput(t *testing.T) {
 	refused("not a regular file")(s.Put(ctx, "a", dir))
 	refused("not a regular file")(s.PutFiles(ctx, "a", map[string]string{"f": dir + "/f"}))
 
-	writeFile(t, dir+"/g", noise(1, 10), 0o600)
+	writeFile(t, dir+"/g", noise(1, 10))
 	watch(s, func(op, key string) error {
 		if op == "get" && strings.HasPrefix(key, chunkDir) {
 			return os.Truncate(dir+"/g", 5)
