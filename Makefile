@@ -1,0 +1,53 @@
+export GOTOOLCHAIN := go1.27.3
+export CGO_ENABLED := 0
+# A Go that scripts/setup had to install, and the tools that the tests need.
+export PATH := $(PATH):$(CURDIR)/.cache/go/bin:$(CURDIR)/.cache/seaweedfs/bin:/usr/sbin:/sbin
+
+VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo -E)
+GO_BUILD := go build -trimpath -buildvcs=false
+LDFLAGS := -s -w -X github.com/torpor-sandbox/torpor/internal/version.Version=$(VERSION)
+
+PAYLOAD := internal/payload/files/build
+HELPERS := $(addprefix $(PAYLOAD)/gvisor-bin/,gvisor-sentry-prewarmer runsc-fd-parking gvisor-proc-umounter)
+GVISOR := $(PAYLOAD)/runsc $(PAYLOAD)/gvisor-bin/gvisor_sentry $(HELPERS)
+# Tests run real sandboxes, so their binaries run as root. They are compiled as the caller.
+GO_TEST := go test -trimpath -count=1 $(if $(SUDO),-exec '$(SUDO) env PATH=$(PATH)')
+
+.PHONY: run build payload setup setup-test test test-crash lint generate bench clean
+.DELETE_ON_ERROR:
+
+run: build
+	$(SUDO) bin/torpor serve $(ARGS)
+
+build: payload
+	$(GO_BUILD) -ldflags '$(LDFLAGS)' -o bin/torpor ./cmd/torpor
+	@cp -ru $(PAYLOAD)/runsc $(PAYLOAD)/gvisor-bin bin/
+
+setup:
+	@scripts/setup
+
+setup-test:
+	@scripts/setup test
+
+payload: $(GVISOR) | setup
+	$(GO_BUILD) -ldflags '-s -w' -o $(PAYLOAD)/guest/agent ./cmd/torpor-agent
+
+# gVisor has a module of its own, so that our dependencies never change its build.
+$(PAYLOAD)/runsc: tools/gvisor/go.mod | setup
+	@echo "Building gVisor. The first time takes a few minutes."
+	cd tools/gvisor && $(GO_BUILD) -ldflags '-s -w' -o $(CURDIR)/$@ gvisor.dev/gvisor/runsc
+
+$(PAYLOAD)/gvisor-bin/gvisor_sentry: $(PAYLOAD)/runsc
+	cd tools/gvisor && $(GO_BUILD) -ldflags '-s -w' -o $(CURDIR)/$@ gvisor.dev/gvisor/runsc/cmd/sentry
+
+source.gvisor-sentry-prewarmer := prewarmer/prewarmer.c
+source.runsc-fd-parking := fdparking/fdparking.c
+source.gvisor-proc-umounter := procumounter/procumounter.c
+$(HELPERS): $(PAYLOAD)/gvisor-bin/gvisor_sentry
+	gcc -O2 -s -static -no-pie -nostdlib -ffreestanding -fno-builtin -fno-pie -fno-stack-protector \
+		-fno-asynchronous-unwind-tables -Wl,--build-id=none -o $@ \
+		"$$(cd tools/gvisor && go list -m -f '{{.Dir}}' gvisor.dev/gvisor)/runsc/$(source.$(@F))"
+
+clean:
+	rm -rf bin $(PAYLOAD)

@@ -1,0 +1,94 @@
+package cgroup
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// cpuPeriod is the kernel's default, in microseconds.
+const cpuPeriod = 100_000
+
+// LimitCPU allows the group that many cores' worth of time.
+func (g Group) LimitCPU(cores int) error {
+	if g.v2 {
+		return g.write("cpu.max", fmt.Sprint(cores*cpuPeriod, cpuPeriod))
+	}
+	return g.write("cpu.cfs_quota_us", cores*cpuPeriod)
+}
+
+// SetBackground makes the group yield to its siblings, or undoes that.
+func (g Group) SetBackground(background bool) error {
+	file, weight := "cpu.shares", 1024
+	if g.v2 {
+		file, weight = "cpu.weight", 100
+	}
+	if background {
+		weight /= 20
+	}
+	return g.write(file, weight)
+}
+
+// LimitMemory sets the size at which the kernel steps in. The group does not swap.
+func (g Group) LimitMemory(bytes int64) error {
+	limit, swap := "memory.limit_in_bytes", "memory.swappiness"
+	if g.v2 {
+		limit, swap = "memory.max", "memory.swap.max"
+	}
+	if err := g.write(swap, 0); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return g.write(limit, bytes)
+}
+
+// LimitTasks bounds the group's processes and threads.
+func (g Group) LimitTasks(n int) error {
+	return g.write("pids.max", n)
+}
+
+// Memory returns the bytes that the group holds and the kernel cannot take
+// back: all but the cache of files. It is zero for a group that is gone.
+func (g Group) Memory() int64 {
+	if g.v2 {
+		return g.sum("memory.stat", "anon", "shmem", "pagetables", "kernel_stack")
+	}
+	return g.sum("memory.stat", "total_rss", "total_shmem")
+}
+
+// MemoryCharged returns all the memory charged to the group, caches included.
+func (g Group) MemoryCharged() int64 {
+	if g.v2 {
+		return g.number("memory.current")
+	}
+	return g.number("memory.usage_in_bytes")
+}
+
+// CPUTime returns the time that the group has run.
+func (g Group) CPUTime() time.Duration {
+	if g.v2 {
+		return time.Duration(g.sum("cpu.stat", "usage_usec")) * time.Microsecond
+	}
+	return time.Duration(g.number("cpuacct.usage"))
+}
+
+func (g Group) number(file string) int64 {
+	text, _ := os.ReadFile(g.path(file))
+	n, _ := strconv.ParseInt(strings.TrimSpace(string(text)), 10, 64)
+	return n
+}
+
+func (g Group) sum(file string, keys ...string) (total int64) {
+	text, _ := os.ReadFile(g.path(file))
+	for line := range strings.Lines(string(text)) {
+		if key, value, _ := strings.Cut(line, " "); slices.Contains(keys, key) {
+			n, _ := strconv.ParseInt(strings.TrimSpace(value), 10, 64)
+			total += n
+		}
+	}
+	return total
+}

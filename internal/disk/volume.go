@@ -1,0 +1,91 @@
+package disk
+
+import (
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/torpor-sandbox/torpor/internal/failpoint"
+)
+
+// Volume is a disk that the host has mounted. It stays mounted at least until Close.
+type Volume struct {
+	root *os.File
+	// name is the loop device's, as in "loop3".
+	name string
+}
+
+// Close lets go of the file system.
+func (v *Volume) Close() error { return v.root.Close() }
+
+func (v *Volume) control(what string, fn func(fd int) error) error {
+	raw, err := v.root.SyscallConn()
+	if err == nil {
+		var fnErr error
+		if err = raw.Control(func(fd uintptr) { fnErr = fn(int(fd)) }); err == nil {
+			err = fnErr
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("%s the sandbox's disk: %w", what, err)
+	}
+	return nil
+}
+
+// Sync makes all that was written durable on the host's disk.
+func (v *Volume) Sync() error {
+	return v.control("syncing", func(fd int) error {
+		if err := failpoint.Hit("sync"); err != nil {
+			return err
+		}
+		return unix.Syncfs(fd)
+	})
+}
+
+// FIFREEZE and FITHAW, from linux/fs.h.
+const (
+	ioctlFreeze = 0xc0045877
+	ioctlThaw   = 0xc0045878
+)
+
+// HoldWrites syncs the disk and makes every writer wait, so that its image
+// stands still while the guest runs.
+func (v *Volume) HoldWrites() error {
+	return v.control("holding writes to", func(fd int) error { return unix.IoctlSetInt(fd, ioctlFreeze, 0) })
+}
+
+// ReleaseWrites undoes HoldWrites.
+func (v *Volume) ReleaseWrites() error {
+	return v.control("releasing writes to", func(fd int) error { return unix.IoctlSetInt(fd, ioctlThaw, 0) })
+}
+
+// ordinaryReserve is what ext4 sets aside by itself on a disk of 1 GiB or more.
+const ordinaryReserve = 4096
+
+// Squeeze makes the disk look full, or undoes that. A squeezed guest runs on,
+// and is refused new blocks with ENOSPC before its writes are accepted, instead
+// of losing them when a full host cannot store them.
+func (v *Volume) Squeeze(on bool) error {
+	return v.control("limiting", func(fd int) error {
+		reserve := uint64(ordinaryReserve)
+		if on {
+			var fs unix.Statfs_t
+			if err := unix.Fstatfs(fd, &fs); err != nil {
+				return err
+			}
+			reserve = fs.Blocks
+		}
+		return os.WriteFile("/sys/fs/ext4/"+v.name+"/reserved_clusters", strconv.AppendUint(nil, reserve, 10), 0)
+	})
+}
+
+// Unflushed returns the bytes that the guest has written and that have no
+// place on the host's disk yet.
+func (v *Volume) Unflushed() int64 {
+	text, _ := os.ReadFile("/sys/fs/ext4/" + v.name + "/delayed_allocation_blocks")
+	blocks, _ := strconv.ParseInt(strings.TrimSpace(string(text)), 10, 64)
+	return blocks * blockSize
+}
