@@ -33,7 +33,7 @@ type Checkpoint struct {
 	Config json.RawMessage
 }
 
-// ErrGone means that there is no guest to adopt.
+// ErrGone means that the guest had ended before a call could affect it.
 var ErrGone = errors.New("the guest is not running")
 
 // Engine starts guests. After an error the caller removes the cgroup.

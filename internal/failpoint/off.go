@@ -4,5 +4,13 @@
 // or make it fail. Release builds compile the labels to nothing.
 package failpoint
 
-// Hit marks a step. It returns nil unless built with the failpoints tag.
+import "time"
+
+// Hit marks a step that can be made to fail.
 func Hit(string) error { return nil }
+
+// Step marks a place to stop at.
+func Step(string) {}
+
+// Now is the server's clock.
+func Now() time.Time { return time.Now() }

@@ -75,6 +75,9 @@ func (g *guest) Thaw(ctx context.Context) error { return g.control(ctx, "contain
 func (g *guest) control(ctx context.Context, method string) error {
 	conn, err := new(net.Dialer).DialContext(ctx, "unix", g.path(stateDir+"/runsc-"+containerID+".sock"))
 	if err != nil {
+		if errors.Is(err, unix.ECONNREFUSED) {
+			return engine.ErrGone
+		}
 		return fmt.Errorf("reaching gVisor: %w", err)
 	}
 	defer conn.Close()

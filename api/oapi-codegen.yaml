@@ -1,0 +1,13 @@
+package: api
+output: types.gen.go
+generate:
+  models: true
+compatibility:
+  always-prefix-enum-values: true
+output-options:
+  skip-prune: true
+  include-tags: [none]
+  name-normalizer: ToCamelCaseWithInitialisms
+  additional-initialisms: [VCPU, MiB, PID, GID, OOM]
+  prefer-skip-optional-pointer: true
+  prefer-skip-optional-pointer-with-omitzero: true

@@ -1,0 +1,761 @@
+openapi: 3.0.3
+info:
+  title: Torpor
+  version: "1"
+  license: {name: Apache-2.0}
+  description: |
+    Durable sandboxes for AI agents. Routes under `/sandboxes` and `/snapshots` take the API key.
+    The others act inside one sandbox. They take its access token, or the API key together with
+    the sandbox's id, and they wake it if it is paused.
+    A JSON body is at most 1 MiB, and an unknown field in one is refused.
+servers:
+  - url: /
+security:
+  - apiKey: []
+paths:
+  /health:
+    get:
+      operationId: health
+      summary: Tell whether the server is ready to create sandboxes
+      security: []
+      responses:
+        "200": {description: Ready, content: {application/json: {schema: {$ref: "#/components/schemas/Health"}}}}
+        default: {$ref: "#/components/responses/Error"}
+  /openapi.yaml:
+    get:
+      operationId: openapi
+      summary: Get this document
+      security: []
+      responses:
+        "200": {description: The document, content: {application/yaml: {schema: {type: object}}}}
+  /host:
+    get:
+      operationId: getHost
+      summary: Describe the host
+      responses:
+        "200": {description: The host, content: {application/json: {schema: {$ref: "#/components/schemas/Host"}}}}
+        default: {$ref: "#/components/responses/Error"}
+
+  /sandboxes:
+    post:
+      operationId: createSandbox
+      summary: Create a sandbox, which is active when this answers
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/CreateRequest"}}}}
+      responses:
+        "201": {$ref: "#/components/responses/Sandbox"}
+        default: {$ref: "#/components/responses/Error"}
+    get:
+      operationId: listSandboxes
+      summary: List sandboxes, newest first
+      description: Each `metadata.<key>=<value>` parameter must match exactly. Access tokens are left out.
+      parameters:
+        - {name: status, in: query, schema: {$ref: "#/components/schemas/Status"}}
+        - {name: name, in: query, description: The whole name., schema: {type: string}}
+        - {name: q, in: query, description: "Part of the name in any case, or the start of the id.", schema: {type: string}}
+        - {name: sort, in: query, schema: {type: string, enum: [created_at, name, status]}}
+        - {name: order, in: query, schema: {type: string, enum: [asc, desc]}}
+        - $ref: "#/components/parameters/Limit"
+        - $ref: "#/components/parameters/Offset"
+      responses:
+        "200":
+          description: The sandboxes
+          headers: {X-Total-Count: {$ref: "#/components/headers/Total"}}
+          content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Sandbox"}}}}
+        default: {$ref: "#/components/responses/Error"}
+  /sandboxes/{id}:
+    parameters: [$ref: "#/components/parameters/ID"]
+    get:
+      operationId: getSandbox
+      summary: Get a sandbox without waking it
+      responses:
+        "200": {$ref: "#/components/responses/Sandbox"}
+        default: {$ref: "#/components/responses/Error"}
+    patch:
+      operationId: patchSandbox
+      summary: Change a sandbox's settings without waking it
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/PatchRequest"}}}}
+      responses:
+        "204": {description: Changed}
+        default: {$ref: "#/components/responses/Error"}
+    delete:
+      operationId: deleteSandbox
+      summary: Delete a sandbox in any state, keeping its snapshots
+      responses:
+        "204": {description: Deleted}
+        default: {$ref: "#/components/responses/Error"}
+  /sandboxes/{id}/pause:
+    parameters: [$ref: "#/components/parameters/ID"]
+    post:
+      operationId: pauseSandbox
+      summary: Save an active sandbox's memory and stop it
+      description: Memory and files are on disk when this answers. If it fails, the sandbox runs on.
+      parameters:
+        - name: sleep
+          in: query
+          description: Go at least this deep before answering. With it, a paused sandbox is accepted too.
+          schema: {$ref: "#/components/schemas/Sleep"}
+      responses:
+        "204": {description: Paused}
+        default: {$ref: "#/components/responses/Error"}
+  /sandboxes/{id}/resume:
+    parameters: [$ref: "#/components/parameters/ID"]
+    post:
+      operationId: resumeSandbox
+      summary: Make a sandbox active, if it is not
+      responses:
+        "200": {$ref: "#/components/responses/Sandbox"}
+        default: {$ref: "#/components/responses/Error"}
+  /sandboxes/{id}/activate:
+    parameters: [$ref: "#/components/parameters/ID"]
+    post:
+      operationId: activateSandbox
+      summary: The same as resume
+      responses:
+        "200": {$ref: "#/components/responses/Sandbox"}
+        default: {$ref: "#/components/responses/Error"}
+  /sandboxes/{id}/exec:
+    parameters: [$ref: "#/components/parameters/ID"]
+    post:
+      operationId: execByID
+      summary: The same as /exec
+      requestBody: {$ref: "#/components/requestBodies/Exec"}
+      responses:
+        "200": {$ref: "#/components/responses/ExecResult"}
+        default: {$ref: "#/components/responses/Error"}
+  /sandboxes/{id}/exec/stream:
+    parameters: [$ref: "#/components/parameters/ID"]
+    post:
+      operationId: execStreamByID
+      summary: The same as /exec/stream
+      requestBody: {$ref: "#/components/requestBodies/Exec"}
+      responses:
+        "200": {$ref: "#/components/responses/Events"}
+        default: {$ref: "#/components/responses/Error"}
+  /sandboxes/{id}/files:
+    parameters: [$ref: "#/components/parameters/ID"]
+    get:
+      operationId: listFilesByID
+      summary: The same as /files/list
+      parameters:
+        - {name: path, in: query, schema: {type: string, default: /}}
+        - $ref: "#/components/parameters/Limit"
+        - $ref: "#/components/parameters/Offset"
+      responses:
+        "200": {$ref: "#/components/responses/Listing"}
+        default: {$ref: "#/components/responses/Error"}
+
+  /sandboxes/{id}/fork:
+    parameters: [$ref: "#/components/parameters/ID"]
+    post:
+      operationId: forkSandbox
+      summary: Start copies of a sandbox, all or none
+      description: Forks inherit files, processes, size, environment and both timeouts. They do not inherit metadata or auto_delete_seconds.
+      requestBody: {content: {application/json: {schema: {$ref: "#/components/schemas/ForkRequest"}}}}
+      responses:
+        "201": {description: The forks, content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Sandbox"}}}}}
+        default: {$ref: "#/components/responses/Error"}
+  /sandboxes/{id}/rollback:
+    parameters: [$ref: "#/components/parameters/ID"]
+    post:
+      operationId: rollbackSandbox
+      summary: Return a sandbox to a snapshot's memory and disk, and run it
+      description: Its id, token and settings stay. The snapshot may be another sandbox's, of the same template and size.
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/RollbackRequest"}}}}
+      responses:
+        "200": {$ref: "#/components/responses/Sandbox"}
+        default: {$ref: "#/components/responses/Error"}
+  /sandboxes/{id}/snapshot:
+    parameters: [$ref: "#/components/parameters/ID"]
+    post:
+      operationId: createSnapshot
+      summary: Snapshot an active or paused sandbox
+      requestBody: {content: {application/json: {schema: {$ref: "#/components/schemas/SnapshotRequest"}}}}
+      responses:
+        "201": {$ref: "#/components/responses/Snapshot"}
+        "202": {description: Still being made after 25 seconds; poll it, content: {application/json: {schema: {$ref: "#/components/schemas/Snapshot"}}}}
+        "200": {description: Made earlier under the same idempotency key, content: {application/json: {schema: {$ref: "#/components/schemas/Snapshot"}}}}
+        default: {$ref: "#/components/responses/Error"}
+  /sandboxes/{id}/snapshots:
+    parameters: [$ref: "#/components/parameters/ID"]
+    get:
+      operationId: listSandboxSnapshots
+      summary: List a sandbox's snapshots, newest first, even after it is deleted
+      parameters: [$ref: "#/components/parameters/Limit", $ref: "#/components/parameters/Offset"]
+      responses:
+        "200": {$ref: "#/components/responses/Snapshots"}
+        default: {$ref: "#/components/responses/Error"}
+  /snapshots:
+    get:
+      operationId: listSnapshots
+      summary: List all snapshots, newest first
+      parameters:
+        - {name: name, in: query, description: The whole name., schema: {type: string}}
+        - {name: q, in: query, description: "Part of the name in any case, or the start of the id.", schema: {type: string}}
+        - $ref: "#/components/parameters/Limit"
+        - $ref: "#/components/parameters/Offset"
+      responses:
+        "200": {$ref: "#/components/responses/Snapshots"}
+        default: {$ref: "#/components/responses/Error"}
+  /snapshots/{id}:
+    parameters: [$ref: "#/components/parameters/ID"]
+    get:
+      operationId: getSnapshot
+      summary: Get a snapshot
+      responses:
+        "200": {$ref: "#/components/responses/Snapshot"}
+        default: {$ref: "#/components/responses/Error"}
+    patch:
+      operationId: renameSnapshot
+      summary: Rename a snapshot
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/RenameRequest"}}}}
+      responses:
+        "200": {$ref: "#/components/responses/Snapshot"}
+        default: {$ref: "#/components/responses/Error"}
+    delete:
+      operationId: deleteSnapshot
+      summary: Delete a snapshot; what was made from it is unaffected
+      responses:
+        "204": {description: Deleted}
+        default: {$ref: "#/components/responses/Error"}
+  /lineage:
+    get:
+      operationId: getLineage
+      summary: List every sandbox and snapshot with its parent, oldest first
+      description: Deleted ones are included while they have a descendant.
+      responses:
+        "200": {description: The lineage, content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/LineageEntry"}}}}}
+        default: {$ref: "#/components/responses/Error"}
+
+  /exec:
+    parameters: [$ref: "#/components/parameters/SandboxHeader"]
+    post:
+      operationId: exec
+      summary: Run a command and return its output
+      description: The two streams share 8 MiB, counted after JSON escaping. If the client leaves, the command runs on.
+      security: &inside [{accessToken: []}, {apiKey: []}]
+      requestBody: {$ref: "#/components/requestBodies/Exec"}
+      responses:
+        "200": {$ref: "#/components/responses/ExecResult"}
+        default: {$ref: "#/components/responses/Error"}
+  /exec/stream:
+    parameters: [$ref: "#/components/parameters/SandboxHeader"]
+    post:
+      operationId: execStream
+      summary: Run a command and stream its output
+      security: *inside
+      requestBody: {$ref: "#/components/requestBodies/Exec"}
+      responses:
+        "200": {$ref: "#/components/responses/Events"}
+        default: {$ref: "#/components/responses/Error"}
+  /exec/connect:
+    parameters: [$ref: "#/components/parameters/SandboxHeader"]
+    get:
+      operationId: execConnect
+      summary: Run a command over a WebSocket, with input
+      description: |
+        Offer the subprotocols `superserve.exec.v1` and `token.<access token>`. Send an ExecRequest as
+        text within 10 seconds. Binary messages then start with a channel byte: 0 for stdin, 1 for stdout,
+        2 for stderr. The client's text messages are Controls, and the server's are Events.
+        A connection lasts at most 12 hours. Closing it leaves the command running.
+      security: *inside
+      responses:
+        "101": {$ref: "#/components/responses/Upgraded"}
+        default: {$ref: "#/components/responses/Error"}
+  /terminal:
+    parameters: [$ref: "#/components/parameters/SandboxHeader"]
+    get:
+      operationId: terminal
+      summary: Open a login shell on an 80x24 terminal over a WebSocket
+      description: |
+        Offer the subprotocols `superserve.terminal.v1` and `token.<access token>`. Binary messages are the
+        terminal's bytes and the client's text messages are Controls. A clean close hangs the shell up;
+        a lost connection leaves it running.
+      security: *inside
+      responses:
+        "101": {$ref: "#/components/responses/Upgraded"}
+        default: {$ref: "#/components/responses/Error"}
+
+  /processes:
+    parameters: [$ref: "#/components/parameters/SandboxHeader"]
+    post:
+      operationId: startProcess
+      summary: Start a command in the background
+      description: It has no time limit unless asked. The latest 1 MiB of its output is kept.
+      security: *inside
+      requestBody: {$ref: "#/components/requestBodies/Exec"}
+      responses:
+        "201": {$ref: "#/components/responses/Process"}
+        default: {$ref: "#/components/responses/Error"}
+    get:
+      operationId: listProcesses
+      summary: List running and recently finished commands, oldest first
+      security: *inside
+      responses:
+        "200": {description: The processes, content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Process"}}}}}
+        default: {$ref: "#/components/responses/Error"}
+  /processes/{process}:
+    parameters: &process [$ref: "#/components/parameters/SandboxHeader", $ref: "#/components/parameters/ProcessID"]
+    get:
+      operationId: getProcess
+      summary: Get a process, or wait for it to end
+      security: *inside
+      parameters:
+        - {name: wait_s, in: query, description: Answer when it has ended or this many seconds have passed., schema: {type: integer, minimum: 0, maximum: 3600}}
+      responses:
+        "200": {$ref: "#/components/responses/Process"}
+        default: {$ref: "#/components/responses/Error"}
+  /processes/{process}/signal:
+    parameters: *process
+    post:
+      operationId: signalProcess
+      summary: Send a signal
+      description: SIGTERM and SIGKILL reach every descendant, however detached. The others reach the process group.
+      security: *inside
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/SignalRequest"}}}}
+      responses:
+        "204": {description: Sent}
+        default: {$ref: "#/components/responses/Error"}
+  /processes/{process}/stdin:
+    parameters: *process
+    post:
+      operationId: writeStdin
+      summary: Write to a process that was started with stdin
+      security: *inside
+      parameters:
+        - {name: close, in: query, description: End the input afterwards., schema: {type: boolean}}
+      requestBody: {content: {application/octet-stream: {schema: {type: string, format: binary}}}}
+      responses:
+        "204": {description: Written}
+        default: {$ref: "#/components/responses/Error"}
+  /processes/{process}/stream:
+    parameters: *process
+    get:
+      operationId: streamProcess
+      summary: Follow a process's output, as /exec/stream does
+      security: *inside
+      parameters: [$ref: "#/components/parameters/OutputOffset"]
+      responses:
+        "200": {$ref: "#/components/responses/Events"}
+        default: {$ref: "#/components/responses/Error"}
+  /processes/{process}/connect:
+    parameters: *process
+    get:
+      operationId: connectProcess
+      summary: Attach to a process, as /exec/connect does but with no first message
+      security: *inside
+      parameters: [$ref: "#/components/parameters/OutputOffset"]
+      responses:
+        "101": {$ref: "#/components/responses/Upgraded"}
+        default: {$ref: "#/components/responses/Error"}
+
+  /files:
+    parameters: &file [$ref: "#/components/parameters/SandboxHeader", $ref: "#/components/parameters/Path"]
+    get:
+      operationId: readFile
+      summary: Read a file, or a directory as an archive
+      description: A zip holds the directory under its own name, without symbolic links. A tar holds its contents. A regular file is never archived.
+      security: *inside
+      parameters:
+        - {name: format, in: query, schema: {type: string, enum: [zip, tar]}}
+      responses:
+        "200":
+          description: The content. If reading fails midway, the connection is cut.
+          headers: {X-Torpor-File-Mode: {description: Permissions in octal., schema: {type: string}}}
+          content:
+            application/octet-stream: {schema: {type: string, format: binary}}
+            application/zip: {schema: {type: string, format: binary}}
+            application/x-tar: {schema: {type: string, format: binary}}
+        default: {$ref: "#/components/responses/Error"}
+    post:
+      operationId: writeFile
+      summary: Write a file, or unpack a tar into a directory
+      description: Parents are made. A file is on disk when this answers, and a failure leaves the old one. The limit is the sandbox's disk.
+      security: *inside
+      parameters:
+        - {name: format, in: query, schema: {type: string, enum: [tar]}}
+        - {name: mode, in: query, description: "Permissions in octal. By default an old file's are kept, and a new one has 644.", schema: {type: string}}
+      requestBody: {content: {"*/*": {schema: {type: string, format: binary}}}}
+      responses:
+        "200": {description: Written, content: {application/json: {schema: {$ref: "#/components/schemas/Written"}}}}
+        default: {$ref: "#/components/responses/Error"}
+    delete:
+      operationId: removeFile
+      summary: Remove a file or directory
+      security: *inside
+      parameters:
+        - {name: recursive, in: query, schema: {type: boolean}}
+      responses:
+        "204": {description: Removed}
+        default: {$ref: "#/components/responses/Error"}
+  /files/list:
+    parameters: [$ref: "#/components/parameters/SandboxHeader"]
+    get:
+      operationId: listFiles
+      summary: List one level of a directory, by name
+      description: A directory of more than 20,000 entries must be read with limit and offset.
+      security: *inside
+      parameters:
+        - {name: path, in: query, schema: {type: string, default: /}}
+        - $ref: "#/components/parameters/Limit"
+        - $ref: "#/components/parameters/Offset"
+      responses:
+        "200": {$ref: "#/components/responses/Listing"}
+        default: {$ref: "#/components/responses/Error"}
+  /files/stat:
+    parameters: *file
+    get:
+      operationId: statFile
+      summary: Describe a file, without following a symbolic link
+      security: *inside
+      responses:
+        "200": {description: The file, content: {application/json: {schema: {$ref: "#/components/schemas/FileInfo"}}}}
+        default: {$ref: "#/components/responses/Error"}
+  /files/mkdir:
+    parameters: *file
+    post:
+      operationId: makeDirectory
+      summary: Make a directory and its parents, if they are missing
+      security: *inside
+      responses:
+        "204": {description: It exists}
+        default: {$ref: "#/components/responses/Error"}
+  /files/move:
+    parameters: *file
+    post:
+      operationId: moveFile
+      summary: Rename a file or directory, making the new parents
+      security: *inside
+      parameters:
+        - {name: to, in: query, required: true, schema: {type: string}}
+        - {name: overwrite, in: query, schema: {type: boolean}}
+      responses:
+        "204": {description: Moved}
+        default: {$ref: "#/components/responses/Error"}
+
+components:
+  securitySchemes:
+    apiKey: {type: apiKey, in: header, name: X-API-Key}
+    accessToken: {type: apiKey, in: header, name: X-Access-Token}
+  parameters:
+    ID: {name: id, in: path, required: true, description: "A UUID. A sandbox's may be written `sb-<region>-<uuid>`.", schema: {type: string}}
+    ProcessID: {name: process, in: path, required: true, schema: {type: string}}
+    SandboxHeader:
+      name: X-Superserve-Sandbox-Id
+      in: header
+      description: Needed with an API key. A host name that starts `boxd-<id>.`, or the access token alone, names the sandbox too.
+      schema: {type: string}
+    Path:
+      name: path
+      in: query
+      required: true
+      description: Absolute, without `..`, at most 4,095 bytes, and not under /proc, /sys, /dev or /.torpor.
+      schema: {type: string}
+    Limit: {name: limit, in: query, description: Without it all are returned., schema: {type: integer, minimum: 1, maximum: 20000}}
+    Offset: {name: offset, in: query, schema: {type: integer, minimum: 0}}
+    OutputOffset: {name: offset, in: query, description: "Bytes of output to skip, counting both streams.", schema: {type: integer, format: int64, minimum: 0}}
+  headers:
+    Total: {description: How many there are on all pages., required: true, schema: {type: integer}}
+    ProcessHeader: {description: "The process's id, for /processes.", required: true, schema: {type: string}}
+  requestBodies:
+    Exec: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/ExecRequest"}}}}
+  responses:
+    Error: {description: A refusal or failure, content: {application/json: {schema: {$ref: "#/components/schemas/ErrorBody"}}}}
+    Sandbox: {description: The sandbox, content: {application/json: {schema: {$ref: "#/components/schemas/Sandbox"}}}}
+    Snapshot: {description: The snapshot, content: {application/json: {schema: {$ref: "#/components/schemas/Snapshot"}}}}
+    Process: {description: The process, content: {application/json: {schema: {$ref: "#/components/schemas/Process"}}}}
+    Snapshots:
+      description: The snapshots
+      headers: {X-Total-Count: {$ref: "#/components/headers/Total"}}
+      content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Snapshot"}}}}
+    Listing:
+      description: The entries
+      headers: {X-Total-Count: {$ref: "#/components/headers/Total"}}
+      content: {application/json: {schema: {$ref: "#/components/schemas/Listing"}}}
+    ExecResult:
+      description: The command ended, with whatever exit code
+      headers: {X-Torpor-Process-Id: {$ref: "#/components/headers/ProcessHeader"}}
+      content: {application/json: {schema: {$ref: "#/components/schemas/ExecResult"}}}
+    Events:
+      description: Server-sent events, each an Event on one `data:` line, with a comment every 15 seconds
+      headers: {X-Torpor-Process-Id: {$ref: "#/components/headers/ProcessHeader"}}
+      content: {text/event-stream: {schema: {type: string}}}
+    Upgraded:
+      description: A WebSocket
+      headers: {X-Torpor-Process-Id: {$ref: "#/components/headers/ProcessHeader"}}
+  schemas:
+    ErrorBody:
+      type: object
+      required: [error]
+      additionalProperties: false
+      properties:
+        error: {$ref: "#/components/schemas/ErrorDetail"}
+    ErrorDetail:
+      type: object
+      required: [code, message]
+      additionalProperties: false
+      properties:
+        code:
+          type: string
+          description: >-
+            bad_request (400), unauthorized (401), forbidden (403), not_found (404), conflict (409), gone (410),
+            too_large (413), rate_limited or host_capacity (429), exec_failed or internal_error (500),
+            unavailable (503), sandbox_storage_full (507).
+        message: {type: string}
+    Health:
+      type: object
+      required: [status, version]
+      additionalProperties: false
+      properties:
+        status: {type: string}
+        version: {type: string}
+    Host:
+      type: object
+      required: [version, engine, pool_size, pool_ready]
+      additionalProperties: false
+      properties:
+        version: {type: string}
+        engine: {type: string, description: The engine of new sandboxes.}
+        pool_size: {type: integer}
+        pool_ready: {type: integer}
+    Status: {type: string, enum: [starting, active, pausing, paused, resuming, failed]}
+    Sleep:
+      type: string
+      enum: [memory, disk, store]
+      description: How deep a paused sandbox is. Each is as durable as the last, cheaper to keep, and slower to wake.
+    Strings: {type: object, additionalProperties: {type: string}, x-go-type: "map[string]string"}
+    Network:
+      type: object
+      description: Egress rules. This release enforces none, so it refuses any.
+      additionalProperties: false
+      properties:
+        allow_out: {type: array, nullable: true, items: {type: string}}
+        deny_out: {type: array, nullable: true, items: {type: string}}
+    Sandbox:
+      type: object
+      required: [id, name, status, template, engine, vcpu_count, memory_mib, disk_mib, created_at, metadata, preview_access]
+      additionalProperties: false
+      properties:
+        id: {type: string}
+        name: {type: string}
+        status: {$ref: "#/components/schemas/Status"}
+        template: {type: string}
+        engine: {type: string}
+        vcpu_count: {type: integer}
+        memory_mib: {type: integer}
+        disk_mib: {type: integer}
+        created_at: &time {type: string, format: date-time, pattern: '\.\d{6}Z$', x-go-type: Time}
+        metadata: {$ref: "#/components/schemas/Strings"}
+        preview_access: {type: string}
+        access_token: {type: string, description: Constant for the sandbox's life. Left out of lists.}
+        timeout_seconds: &optionalInt {type: integer, x-go-type-skip-optional-pointer: false}
+        idle_timeout_seconds: *optionalInt
+        auto_delete_seconds: *optionalInt
+        auto_delete_at: *time
+        paused_at: *time
+        pause_reason: {type: string, description: "While paused: requested, timeout, idle or host_capacity."}
+        sleep: {$ref: "#/components/schemas/Sleep"}
+        last_resume: {type: string, description: "`memory` if its processes came through the latest resume, `disk` if only its files did."}
+        last_resume_reason: {type: string, description: Why the memory was not kept.}
+        error_message: {type: string, description: "While failed: why. A resume tries again."}
+        source_sandbox_id: {type: string, description: The sandbox that it was forked from.}
+        source_snapshot_id: {type: string, description: The snapshot that it was created from.}
+    CreateRequest:
+      type: object
+      required: [name]
+      properties:
+        name: {type: string, minLength: 1, maxLength: 64, description: Need not be unique.}
+        from_template: {type: string, description: "`base` (the default), also written `superserve/base`."}
+        from_snapshot: {type: string, description: "A snapshot's id, in place of a template."}
+        engine: {type: string, description: By default the server's.}
+        vcpu: {type: integer, minimum: 1, maximum: 64, x-go-type-skip-optional-pointer: false}
+        memory_mib: {type: integer, minimum: 256, maximum: 262144, x-go-type-skip-optional-pointer: false}
+        disk_mib: {type: integer, minimum: 1024, maximum: 1048576, x-go-type-skip-optional-pointer: false}
+        timeout_seconds: &timeout {type: integer, minimum: 1, maximum: 604800, x-go-type-skip-optional-pointer: false, description: "Pause after being active this long, busy or not."}
+        idle_timeout_seconds: &idle {type: integer, minimum: 1, maximum: 604800, x-go-type-skip-optional-pointer: false, description: "Pause after this long without a client, an outside connection or CPU use."}
+        auto_delete_seconds: &autoDelete {type: integer, minimum: 0, maximum: 2592000, x-go-type-skip-optional-pointer: false, description: Delete after being paused this long.}
+        metadata: {$ref: "#/components/schemas/Strings"}
+        env_vars: {$ref: "#/components/schemas/Strings"}
+        secrets: {$ref: "#/components/schemas/Strings"}
+        network: {$ref: "#/components/schemas/Network"}
+        preview_access: {type: string, description: "`public` (the default) or `private`."}
+    ForkRequest:
+      type: object
+      properties:
+        count: {type: integer, minimum: 1, maximum: 100, default: 1, x-go-type-skip-optional-pointer: false}
+        name: {type: string, maxLength: 64, description: By default the source's name with a suffix.}
+        timeout_seconds: *timeout
+        idle_timeout_seconds: *idle
+        auto_delete_seconds: *autoDelete
+        metadata: {$ref: "#/components/schemas/Strings"}
+        env_vars: {$ref: "#/components/schemas/Strings"}
+        secrets: {$ref: "#/components/schemas/Strings"}
+        network: {$ref: "#/components/schemas/Network"}
+        preview_access: {type: string}
+    PatchRequest:
+      type: object
+      description: Objects are replaced whole, and null clears a timer.
+      properties:
+        name: {type: string, minLength: 1, maxLength: 64, x-go-type-skip-optional-pointer: false}
+        metadata: {type: object, additionalProperties: {type: string}, x-omitempty: false, x-omitzero: true}
+        timeout_seconds: &timerChange {type: integer, nullable: true, x-go-type: TimerChange, x-omitzero: true}
+        idle_timeout_seconds: *timerChange
+        auto_delete_seconds: *timerChange
+        network: {allOf: [$ref: "#/components/schemas/Network"], x-go-type-skip-optional-pointer: false}
+        preview_access: {type: string}
+    RollbackRequest:
+      type: object
+      required: [snapshot_id]
+      properties:
+        snapshot_id: {type: string}
+    SnapshotKind: {type: string, enum: [mem+fs, fs], x-enum-varnames: [Full, Files]}
+    SnapshotStatus: {type: string, enum: [creating, ready, failed, deleting]}
+    SnapshotRequest:
+      type: object
+      properties:
+        kind: {$ref: "#/components/schemas/SnapshotKind"}
+        name: {type: string, maxLength: 64}
+        idempotency_key: {type: string, maxLength: 255}
+    RenameRequest:
+      type: object
+      required: [name]
+      properties:
+        name: {type: string, minLength: 1, maxLength: 64}
+    Resources:
+      type: object
+      required: [vcpu_count, memory_mib, disk_mib]
+      additionalProperties: false
+      properties:
+        vcpu_count: {type: integer}
+        memory_mib: {type: integer}
+        disk_mib: {type: integer}
+    Snapshot:
+      type: object
+      required: [id, sandbox_id, template_id, kind, status, name, size_bytes, resources, created_at, ready_at]
+      additionalProperties: false
+      properties:
+        id: {type: string}
+        sandbox_id: {type: string}
+        template_id: &nullableString {type: string, nullable: true, x-go-type-skip-optional-pointer: false}
+        kind: {$ref: "#/components/schemas/SnapshotKind"}
+        status: {$ref: "#/components/schemas/SnapshotStatus"}
+        name: *nullableString
+        size_bytes: {type: integer, format: int64, description: Before compression and sharing.}
+        resources: {$ref: "#/components/schemas/Resources"}
+        created_at: *time
+        ready_at: {type: string, format: date-time, nullable: true, x-go-type: Time, x-go-type-skip-optional-pointer: false}
+        sleep: {$ref: "#/components/schemas/Sleep"}
+        error_message: {type: string}
+    LineageEntry:
+      type: object
+      required: [id, type, name, status, created_at]
+      additionalProperties: false
+      properties:
+        id: {type: string}
+        type: {type: string, description: "`sandbox` or `snapshot`."}
+        name: {type: string}
+        status: {type: string, description: "Its status, or `deleted`."}
+        parent_id: {type: string}
+        created_at: *time
+    TerminalSize:
+      type: object
+      required: [cols, rows]
+      properties:
+        cols: {type: integer, minimum: 1, maximum: 10000}
+        rows: {type: integer, minimum: 1, maximum: 10000}
+    ExecRequest:
+      type: object
+      required: [command]
+      properties:
+        command: {type: string, description: "A line for /bin/sh of under 128 KiB, or with args the program to run."}
+        args: {type: array, items: {type: string}}
+        env: {$ref: "#/components/schemas/Strings"}
+        working_dir: {type: string, description: By default /home/user.}
+        timeout_s:
+          type: integer
+          description: >-
+            Kill the command and its descendants after it has run this long, with exit code 124. Time spent paused
+            does not count. -1 is no limit. 0 is the server's default (30) for /exec and /exec/stream, and no limit elsewhere.
+        stdin: {type: boolean, description: Keep standard input open. It always is for /exec/connect.}
+        terminal: {$ref: "#/components/schemas/TerminalSize"}
+    ExecResult:
+      type: object
+      required: [stdout, stderr, exit_code]
+      additionalProperties: false
+      properties:
+        stdout: {type: string}
+        stderr: {type: string}
+        exit_code: {type: integer, description: 128+n after signal n.}
+        truncated: {type: boolean}
+        timed_out: {type: boolean}
+        oom_killed: {type: boolean, description: One of its processes was killed for memory.}
+    Event:
+      type: object
+      description: Output, a gap, or with finished the end. An end with error has a non-zero exit code.
+      additionalProperties: false
+      properties:
+        timestamp: *time
+        stdout: {type: string}
+        stderr: {type: string}
+        skipped: {type: integer, format: int64, description: This many bytes of output were no longer kept.}
+        finished: {type: boolean}
+        exit_code: *optionalInt
+        timed_out: {type: boolean}
+        oom_killed: {type: boolean}
+        error: {type: string}
+        code: {type: string}
+    Control:
+      type: object
+      required: [type]
+      properties:
+        type: {type: string, description: "stdin_close, signal or resize. Others are ignored."}
+        name: {type: string, description: "A signal, such as SIGTERM."}
+        cols: {type: integer}
+        rows: {type: integer}
+    SignalRequest:
+      type: object
+      required: [name]
+      properties:
+        name: {type: string, example: SIGTERM}
+    Process:
+      type: object
+      required: [id, pid, command, running, started_at]
+      additionalProperties: false
+      properties:
+        id: {type: string}
+        pid: {type: integer, description: Inside the sandbox.}
+        command: {type: string, description: Its first 512 bytes.}
+        running: {type: boolean}
+        terminal: {type: boolean}
+        started_at: *time
+        finished_at: *time
+        exit_code: *optionalInt
+        timed_out: {type: boolean}
+        oom_killed: {type: boolean}
+        detached: {type: integer, description: How many processes that it started have outlived it. A signal reaches them.}
+    Written:
+      type: object
+      required: [path, size]
+      additionalProperties: false
+      properties:
+        path: {type: string}
+        size: {type: integer, format: int64}
+    FileInfo:
+      type: object
+      required: [name, type, is_dir, size, mode, uid, gid, modified_unix]
+      additionalProperties: false
+      properties:
+        name: {type: string}
+        type: {type: string, description: "file, directory, symlink or other."}
+        is_dir: {type: boolean}
+        size: {type: integer, format: int64}
+        mode: {type: string, description: Permissions in octal.}
+        uid: {type: integer}
+        gid: {type: integer}
+        modified_unix: {type: integer, format: int64}
+        target: {type: string, description: Where a symbolic link points.}
+    Listing:
+      type: object
+      required: [entries]
+      additionalProperties: false
+      properties:
+        entries: {type: array, items: {$ref: "#/components/schemas/FileInfo"}}

@@ -1,0 +1,67 @@
+package main
+
+import (
+	"errors"
+	"log/slog"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/torpor-sandbox/torpor/internal/cli"
+	"github.com/torpor-sandbox/torpor/internal/gateway"
+	"github.com/torpor-sandbox/torpor/internal/local"
+	"github.com/torpor-sandbox/torpor/internal/server"
+)
+
+func serveCommand() *cobra.Command {
+	var cfg server.Config
+	var allowPrivate, resolve []string
+	cmd := &cobra.Command{
+		Use:   "serve",
+		Short: "Run the server",
+		Long: "Run the server. It needs root.\n\n" +
+			"Each flag is also an environment variable: --allow-private is TORPOR_ALLOW_PRIVATE, with commas between values.\n" +
+			"SIGTERM or Ctrl-C saves every sandbox, and the next start resumes those that ran.",
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+			if err := cli.FlagsFromEnv(cmd.Flags()); err != nil {
+				return err
+			}
+			if min(cfg.Pool, cfg.MemoryMiB, cfg.FloorMiB) < 0 || min(cfg.Frozen, cfg.SinkAfter, cfg.ExecTimeout) < 0 || cfg.Pool > 1000 {
+				return errors.New("sizes and times cannot be negative, and --pool is at most 1000")
+			}
+			if cfg.Gateway, err = gateway.ParseConfig(allowPrivate, resolve); err != nil {
+				return err
+			}
+			cfg.Data, cfg.Out = cli.DataDir(cmd), cmd.OutOrStdout()
+			cfg.Logger = slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil))
+			// A closed terminal or pipe must not kill the server halfway through saving.
+			signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+			stops := []os.Signal{os.Interrupt, syscall.SIGTERM}
+			if !signal.Ignored(syscall.SIGHUP) {
+				stops = append(stops, syscall.SIGHUP)
+			}
+			ctx, stop := signal.NotifyContext(cmd.Context(), stops...)
+			defer stop()
+			return server.Run(ctx, cfg)
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&cfg.Listen, "listen", local.DefaultListen, "`address` to serve on")
+	flags.StringVar(&cfg.Engine, "engine", "auto", "engine of new sandboxes: auto or gvisor")
+	flags.StringSliceVar(&allowPrivate, "allow-private", nil, "let sandboxes reach this private `CIDR` (repeatable)")
+	flags.StringSliceVar(&resolve, "resolve", nil, "let sandboxes reach `NAME=IP` by that name (repeatable)")
+	flags.IntVar(&cfg.Pool, "pool", 4, "sandboxes to keep ready")
+	flags.IntVar(&cfg.MemoryMiB, "memory-mib", 0, "memory that all sandboxes may use (default: what the host has free)")
+	flags.IntVar(&cfg.FloorMiB, "disk-floor-mib", 0, "disk space to keep free (default: a tenth of the disk, at most 2048)")
+	flags.DurationVar(&cfg.Frozen, "frozen", 10*time.Second, "how long a paused sandbox stays in memory")
+	flags.DurationVar(&cfg.SinkAfter, "sink-after", time.Hour, "when paused sandboxes and unused snapshots move to the store")
+	flags.StringVar(&cfg.Store, "store", "", "directory or s3:// `URL` of the store (default: store in the data directory)")
+	flags.DurationVar(&cfg.ExecTimeout, "exec-timeout", 30*time.Second, "limit of a command sent to /exec without one; 0 for none")
+	flags.StringVar(&cfg.Cache, "cache", "/var/cache/torpor", "`directory` that caches the base template")
+	flags.StringVar(&cfg.Build, "engine-build", "", "`directory` to use in place of the built-in gVisor and agent")
+	return cmd
+}

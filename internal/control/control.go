@@ -1,0 +1,160 @@
+// Package control holds the rules: which states a sandbox may pass through,
+// what a request may ask for, and when timers fire. It writes intent to the
+// database before it asks the node to act, and its reconciler finishes whatever
+// a crash left between the two.
+package control
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/torpor-sandbox/torpor/internal/db"
+	"github.com/torpor-sandbox/torpor/internal/failpoint"
+	"github.com/torpor-sandbox/torpor/internal/fault"
+	"github.com/torpor-sandbox/torpor/internal/node"
+)
+
+// Config describes a control plane.
+type Config struct {
+	DB   *db.DB
+	Node *node.Node
+	// Base is the default template's shape.
+	Base node.Shape
+	// ExecTimeout applies to a command that is waited for and names no limit.
+	ExecTimeout time.Duration
+	// SinkAfter is how long paused sandboxes and unused snapshots stay as raw files.
+	SinkAfter time.Duration
+	Logger    *slog.Logger
+}
+
+// Control is the control plane. Its methods are safe for concurrent use. One
+// that changes a sandbox runs to its end even if its context does not.
+type Control struct {
+	cfg  Config
+	db   *db.DB
+	node *node.Node
+	log  *slog.Logger
+
+	locks  locks
+	ctx    context.Context
+	cancel context.CancelFunc
+	// tasks counts the loops and the operations under way.
+	tasks   sync.WaitGroup
+	tasksMu sync.RWMutex
+	closing atomic.Bool
+	// notBefore holds back the timers of sandboxes whose last try failed.
+	notBefore sync.Map
+}
+
+// Open makes the host match the database, and then keeps it so until Close.
+func Open(ctx context.Context, cfg Config) (*Control, error) {
+	c := &Control{cfg: cfg, db: cfg.DB, node: cfg.Node, log: cfg.Logger}
+	c.ctx, c.cancel = context.WithCancel(context.Background())
+	if err := c.recoverAll(ctx); err != nil {
+		c.cancel()
+		return nil, err
+	}
+	c.tasks.Go(c.reconcile)
+	c.tasks.Go(c.sinkAll)
+	return c, nil
+}
+
+// Close refuses new work, waits for what is under way, and saves every running
+// sandbox. Those stay active in the database, so the next start resumes them.
+func (c *Control) Close() error {
+	c.tasksMu.Lock()
+	c.closing.Store(true)
+	c.tasksMu.Unlock()
+	c.cancel()
+	c.tasks.Wait()
+	return c.forAwake(context.Background(), func(ctx context.Context, s *db.Sandbox) error {
+		if s.Status == db.Active && s.IdleTimeoutSeconds != nil {
+			c.noteUse(ctx, s, 0)
+		}
+		return c.node.Pause(ctx, ref(s), node.PauseOptions{ToDisk: true, Force: true})
+	})
+}
+
+// Closing reports whether the server is shutting down.
+func (c *Control) Closing() bool { return c.closing.Load() }
+
+var errClosing = fault.New(fault.Unavailable, "the server is shutting down; try again once it is back")
+
+// begin registers an operation that Close must wait for. Its context no longer
+// ends with the caller's.
+func (c *Control) begin(ctx context.Context) (_ context.Context, end func(), _ error) {
+	c.tasksMu.RLock()
+	defer c.tasksMu.RUnlock()
+	if c.closing.Load() {
+		return nil, nil, errClosing
+	}
+	c.tasks.Add(1)
+	return context.WithoutCancel(ctx), c.tasks.Done, nil
+}
+
+// with runs fn on a sandbox's latest row while no other operation does.
+func (c *Control) with(ctx context.Context, id string, fn func(context.Context, *db.Sandbox) error) error {
+	ctx, end, err := c.begin(ctx)
+	if err != nil {
+		return err
+	}
+	defer end()
+	defer c.locks.lock(id)()
+	s, err := c.Get(ctx, id)
+	if err != nil {
+		return err
+	}
+	return fn(ctx, s)
+}
+
+// Get returns a sandbox.
+func (c *Control) Get(ctx context.Context, id string) (*db.Sandbox, error) {
+	s, err := c.db.Sandbox(ctx, id)
+	if errors.Is(err, db.ErrNotFound) || (err == nil && gone(s.Status)) {
+		return nil, noSandbox(id)
+	}
+	return s, err
+}
+
+func noSandbox(id string) error {
+	return fault.New(fault.NotFound, "no sandbox has the id %.64q", id)
+}
+
+func gone(status db.Status) bool { return status == db.Deleting || status == db.Deleted }
+
+// List returns a page of sandboxes, and how many match.
+func (c *Control) List(ctx context.Context, q db.SandboxQuery) ([]*db.Sandbox, int, error) {
+	if len(q.Metadata) > maxMetadataKeys {
+		return nil, 0, fault.New(fault.BadRequest, "a list takes at most %d metadata filters", maxMetadataKeys)
+	}
+	return c.db.Sandboxes(ctx, q)
+}
+
+// Lineage returns every sandbox and snapshot with its ancestors.
+func (c *Control) Lineage(ctx context.Context) ([]db.Relative, error) { return c.db.Lineage(ctx) }
+
+// Depth tells how deep a paused sandbox is.
+func (c *Control) Depth(s *db.Sandbox) node.Depth {
+	if s.Sunk {
+		return node.InStore
+	}
+	return c.node.Depth(s.ID)
+}
+
+// Host returns the default engine, and how many sandboxes are and should be ready.
+func (c *Control) Host() (engine string, ready, size int) {
+	ready, size = c.node.Pooled()
+	return c.cfg.Base.Engine, ready, size
+}
+
+func now() time.Time { return failpoint.Now().Truncate(time.Microsecond) }
+
+func ref(s *db.Sandbox) node.Ref { return node.Ref{ID: s.ID, Epoch: s.Epoch} }
+
+func shapeOf(h db.Heritage) node.Shape {
+	return node.Shape{Engine: h.Engine, Image: h.Image, VCPU: h.VCPU, MemoryMiB: h.MemoryMiB, DiskMiB: h.DiskMiB}
+}

@@ -1,0 +1,123 @@
+package control
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"crypto/subtle"
+	"encoding/base64"
+	"maps"
+
+	"github.com/google/uuid"
+
+	"github.com/torpor-sandbox/torpor/api"
+	"github.com/torpor-sandbox/torpor/internal/db"
+	"github.com/torpor-sandbox/torpor/internal/fault"
+	"github.com/torpor-sandbox/torpor/internal/node"
+)
+
+const baseTemplate = "base"
+
+// Create starts a sandbox and returns it, active.
+func (c *Control) Create(ctx context.Context, req api.CreateRequest) (*db.Sandbox, error) {
+	if err := createProblems(req).err(); err != nil {
+		return nil, err
+	}
+	if req.FromSnapshot != "" {
+		return c.createFromSnapshot(ctx, req)
+	}
+	if t := req.FromTemplate; t != "" && t != baseTemplate && t != "superserve/"+baseTemplate {
+		return nil, fault.New(fault.NotFound, "no template is named %.128q; this server has %q", t, baseTemplate)
+	}
+	base := c.cfg.Base
+	s, err := newSandbox(req, db.Heritage{
+		Template: baseTemplate, Engine: cmp.Or(req.Engine, base.Engine), Image: base.Image,
+		VCPU: base.VCPU, MemoryMiB: base.MemoryMiB, DiskMiB: base.DiskMiB,
+	})
+	if err != nil {
+		return nil, err
+	}
+	return s, c.launch(ctx, func(ctx context.Context) ([]node.Resumed, error) {
+		return nil, c.node.Create(ctx, ref(s), shapeOf(s.Heritage))
+	}, s)
+}
+
+// newSandbox makes the row of a sandbox that inherits from h what req leaves unsaid.
+func newSandbox(req api.CreateRequest, h db.Heritage) (*db.Sandbox, error) {
+	id := uuid.New()
+	s := &db.Sandbox{
+		ID: id.String(), Name: req.Name, Status: db.Starting, Heritage: h, AccessToken: newToken(id), CreatedAt: now(),
+		Metadata: req.Metadata, PreviewAccess: cmp.Or(req.PreviewAccess, "public"), AutoDeleteSeconds: req.AutoDeleteSeconds,
+	}
+	s.Family = cmp.Or(h.Family, s.ID)
+	s.VCPU, s.MemoryMiB, s.DiskMiB = *cmp.Or(req.VCPU, &h.VCPU), *cmp.Or(req.MemoryMiB, &h.MemoryMiB), *cmp.Or(req.DiskMiB, &h.DiskMiB)
+	s.TimeoutSeconds = cmp.Or(req.TimeoutSeconds, h.TimeoutSeconds)
+	s.IdleTimeoutSeconds = cmp.Or(req.IdleTimeoutSeconds, h.IdleTimeoutSeconds)
+	s.Env = mergeEnv(h.Env, req.EnvVars)
+	var p problems
+	p.env("env_vars, with those inherited,", s.Env)
+	return s, p.err()
+}
+
+func mergeEnv(under, over map[string]string) map[string]string {
+	env := make(map[string]string, len(under)+len(over))
+	maps.Copy(env, under)
+	maps.Copy(env, over)
+	return env
+}
+
+// launch records new sandboxes and has start run them, all or none. If start
+// restores them it says how each came to run.
+func (c *Control) launch(ctx context.Context, start func(context.Context) ([]node.Resumed, error), rows ...*db.Sandbox) error {
+	ctx, end, err := c.begin(ctx)
+	if err != nil {
+		return err
+	}
+	defer end()
+	for _, s := range rows {
+		defer c.locks.lock(s.ID)()
+	}
+	if err := c.db.InsertSandboxes(ctx, rows...); err != nil {
+		return err
+	}
+	how, err := start(ctx)
+	if err == nil {
+		for i := range how {
+			noteResumed(rows[i], how[i])
+		}
+		if err = c.move(ctx, db.Active, nil, rows...); err == nil {
+			return nil
+		}
+	}
+	// Nobody has their ids. If this fails too, the reconciler does it.
+	if err := c.remove(ctx, rows...); err != nil {
+		c.log.Warn("removing sandboxes that did not start", "error", err)
+	}
+	return err
+}
+
+// A token is the sandbox's id and 24 random bytes, in a form that is valid in a
+// WebSocket subprotocol.
+func newToken(id uuid.UUID) string {
+	token := append(id[:], make([]byte, 24)...)
+	_, _ = rand.Read(token[len(id):])
+	return base64.RawURLEncoding.EncodeToString(token)
+}
+
+// ByToken returns the sandbox that an access token opens. If id is not empty, it
+// must be that one.
+func (c *Control) ByToken(ctx context.Context, id, token string) (*db.Sandbox, error) {
+	refused := fault.New(fault.Unauthorized, "the access token is not this sandbox's; get it from GET /sandboxes/{id}")
+	if id == "" {
+		raw, _ := base64.RawURLEncoding.DecodeString(token)
+		if len(raw) < len(uuid.Nil) {
+			return nil, refused
+		}
+		id = uuid.UUID(raw).String()
+	}
+	s, err := c.Get(ctx, id)
+	if err == nil && subtle.ConstantTimeCompare([]byte(token), []byte(s.AccessToken)) != 1 {
+		return nil, refused
+	}
+	return s, err
+}

@@ -1,0 +1,171 @@
+package control
+
+import (
+	"context"
+	"errors"
+
+	"github.com/torpor-sandbox/torpor/api"
+	"github.com/torpor-sandbox/torpor/internal/db"
+	"github.com/torpor-sandbox/torpor/internal/fault"
+	"github.com/torpor-sandbox/torpor/internal/node"
+)
+
+// Pause pauses an active sandbox. With sleep set it goes at least that deep,
+// and takes a paused sandbox too.
+func (c *Control) Pause(ctx context.Context, id string, sleep api.Sleep) error {
+	if sleep != "" && !sleep.Valid() {
+		return fault.New(fault.BadRequest, "sleep must be memory, disk or store")
+	}
+	opts := node.PauseOptions{ToDisk: sleep == api.SleepDisk || sleep == api.SleepStore}
+	return c.withSettled(ctx, id, func(ctx context.Context, s *db.Sandbox) (err error) {
+		switch {
+		case s.Status == db.Active:
+			err = c.pause(ctx, s, reasonRequested, opts)
+		case s.Status == db.Paused && sleep != "":
+			err = c.node.Pause(ctx, ref(s), opts)
+		default:
+			err = fault.New(fault.Conflict, "cannot pause sandbox %s: it is %s, not active", id, s.Status)
+		}
+		if err != nil || sleep != api.SleepStore || s.Status != db.Paused {
+			return err
+		}
+		if err := c.sinkSandbox(ctx, s); err != nil {
+			return fault.New(fault.Unavailable, "the sandbox is paused on the host's disk, but is not in the store: %v", err)
+		}
+		return nil
+	})
+}
+
+func (c *Control) pause(ctx context.Context, s *db.Sandbox, reason string, opts node.PauseOptions) error {
+	if err := c.move(ctx, db.Pausing, func(s *db.Sandbox) { s.PauseReason = reason }, s); err != nil {
+		return err
+	}
+	return c.finishPause(ctx, s, opts)
+}
+
+func (c *Control) finishPause(ctx context.Context, s *db.Sandbox, opts node.PauseOptions) error {
+	if err := c.node.Pause(ctx, ref(s), opts); err != nil {
+		return errors.Join(err, c.move(ctx, db.Active, nil, s))
+	}
+	if err := c.move(ctx, db.Paused, nil, s); err != nil {
+		return err
+	}
+	if !s.DeleteAt.IsZero() && !s.DeleteAt.After(now()) {
+		return c.remove(ctx, s)
+	}
+	return nil
+}
+
+// Resume makes a sandbox active and returns it. It is cheap if it already is.
+func (c *Control) Resume(ctx context.Context, id string) (*db.Sandbox, error) {
+	s, err := c.Get(ctx, id)
+	if err != nil || (s.Status == db.Active && c.node.Depth(id) == node.Running) {
+		return s, err
+	}
+	err = c.with(ctx, id, func(ctx context.Context, latest *db.Sandbox) error {
+		s = latest
+		// A resume that is under way only needs finishing.
+		if s.Status != db.Resuming {
+			if err := c.settle(ctx, s); err != nil && s.Status != db.Active {
+				return err
+			}
+		}
+		return c.resume(ctx, s)
+	})
+	return s, err
+}
+
+func (c *Control) resume(ctx context.Context, s *db.Sandbox) error {
+	if gone(s.Status) {
+		return noSandbox(s.ID)
+	}
+	if s.Status == db.Active && c.node.Depth(s.ID) == node.Running {
+		return nil
+	}
+	if s.Status != db.Resuming {
+		if err := c.move(ctx, db.Resuming, nil, s); err != nil {
+			return err
+		}
+	}
+	how, err := c.node.Resume(ctx, ref(s))
+	return c.finishResume(ctx, s, how, err)
+}
+
+// finishResume records the outcome of a start, and returns its error.
+func (c *Control) finishResume(ctx context.Context, s *db.Sandbox, how node.Resumed, err error) error {
+	switch code := fault.CodeOf(err); {
+	case err == nil:
+		return c.move(ctx, db.Active, func(s *db.Sandbox) { noteResumed(s, how) }, s)
+	case code == fault.HostCapacity || code == fault.Unavailable || c.node.Depth(s.ID) == node.InMemory:
+		return errors.Join(err, c.move(ctx, db.Paused, func(s *db.Sandbox) {
+			if s.PauseReason == "" {
+				s.PauseReason = reasonCapacity
+			}
+		}, s))
+	default:
+		return errors.Join(err, c.move(ctx, db.Failed, func(s *db.Sandbox) { s.Error = err.Error() }, s))
+	}
+}
+
+// Delete deletes a sandbox in any state.
+func (c *Control) Delete(ctx context.Context, id string) error {
+	return c.with(ctx, id, func(ctx context.Context, s *db.Sandbox) error { return c.remove(ctx, s) })
+}
+
+// remove deletes sandboxes, whose rows must all be in one state.
+func (c *Control) remove(ctx context.Context, rows ...*db.Sandbox) error {
+	if rows[0].Status != db.Deleting {
+		if err := c.move(ctx, db.Deleting, nil, rows...); err != nil {
+			return err
+		}
+	}
+	for _, s := range rows {
+		c.notBefore.Delete(s.ID)
+		if err := c.node.Delete(ctx, ref(s)); err != nil {
+			return err
+		}
+	}
+	return c.move(ctx, db.Deleted, nil, rows...)
+}
+
+// Patch changes a sandbox's settings.
+func (c *Control) Patch(ctx context.Context, id string, req api.PatchRequest) error {
+	if err := checkPatch(req); err != nil {
+		return err
+	}
+	return c.with(ctx, id, func(ctx context.Context, s *db.Sandbox) error {
+		if req.Network != nil && s.Status != db.Active {
+			return fault.New(fault.Conflict, "cannot change the network of sandbox %s: it is %s; resume it first", id, s.Status)
+		}
+		return c.db.UpdateSandboxes(ctx, func(s *db.Sandbox) { applyPatch(s, req) }, s)
+	})
+}
+
+// applyPatch counts each timer that it changes from now.
+func applyPatch(s *db.Sandbox, req api.PatchRequest) {
+	if req.Name != nil {
+		s.Name = *req.Name
+	}
+	if req.Metadata != nil {
+		s.Metadata = req.Metadata
+	}
+	if req.PreviewAccess != "" {
+		s.PreviewAccess = req.PreviewAccess
+	}
+	awake := !s.UsedAt.IsZero()
+	if timer := req.TimeoutSeconds; timer.Given {
+		if s.TimeoutSeconds = timer.Seconds; awake {
+			s.PauseAt = after(now(), timer.Seconds)
+		}
+	}
+	if timer := req.IdleTimeoutSeconds; timer.Given {
+		if s.IdleTimeoutSeconds = timer.Seconds; awake {
+			s.UsedAt = now()
+		}
+	}
+	if timer := req.AutoDeleteSeconds; timer.Given {
+		if s.AutoDeleteSeconds = timer.Seconds; s.Status == db.Paused {
+			s.DeleteAt = after(now(), timer.Seconds)
+		}
+	}
+}

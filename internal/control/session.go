@@ -1,0 +1,192 @@
+package control
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/torpor-sandbox/torpor/api"
+	"github.com/torpor-sandbox/torpor/internal/agentrpc"
+	"github.com/torpor-sandbox/torpor/internal/db"
+	"github.com/torpor-sandbox/torpor/internal/fault"
+	"github.com/torpor-sandbox/torpor/internal/node"
+)
+
+// Session is one request's access to the inside of a sandbox: at most one
+// followed process or one transfer. Whatever it sends wakes a paused sandbox;
+// merely listening does not.
+type Session struct {
+	control *Control
+	sandbox *db.Sandbox
+	conn    *node.Conn
+}
+
+// Enter opens a session. Close it.
+func (c *Control) Enter(s *db.Sandbox) (*Session, error) {
+	if c.Closing() {
+		return nil, errClosing
+	}
+	session := &Session{control: c, sandbox: s}
+	var err error
+	session.conn, err = c.node.Connect(s.ID, session.Wake)
+	return session, err
+}
+
+// Wake resumes the sandbox if it is paused.
+func (s *Session) Wake(ctx context.Context) error {
+	_, err := s.control.Resume(ctx, s.sandbox.ID)
+	return err
+}
+
+// Close ends the session. Its command runs on.
+func (s *Session) Close() { s.conn.Close() }
+
+// Running reports whether the sandbox runs at this moment.
+func (s *Session) Running() bool { return s.control.node.Depth(s.sandbox.ID) == node.Running }
+
+// NewProcessID names a process before it starts.
+func NewProcessID() string {
+	var id [6]byte
+	_, _ = rand.Read(id[:])
+	return hex.EncodeToString(id[:])
+}
+
+// Mode is how a client stands to the command that it starts.
+type Mode int
+
+const (
+	// Awaited is followed, under the server's default time limit.
+	Awaited Mode = iota
+	// Attached is followed, and has no default limit.
+	Attached
+	// Background is not followed, and has no default limit.
+	Background
+)
+
+// Timeout returns the limit under which a request's command runs, or zero.
+func (s *Session) Timeout(req api.ExecRequest, mode Mode) time.Duration {
+	if req.TimeoutS == 0 && mode == Awaited {
+		return s.control.cfg.ExecTimeout
+	}
+	return time.Duration(max(req.TimeoutS, 0)) * time.Second
+}
+
+// maxLabel bounds how much of a command is kept for listings.
+const maxLabel = 512
+
+// Start starts a command. Unless it is in the background, none of its output is
+// dropped before Follow has had it.
+func (s *Session) Start(ctx context.Context, id string, req api.ExecRequest, mode Mode) (agentrpc.Process, error) {
+	if err := CheckExec(req); err != nil {
+		return agentrpc.Process{}, err
+	}
+	args := agentrpc.StartArgs{
+		ID: id, Argv: []string{"/bin/sh", "-c", req.Command}, Label: req.Command, Env: mergeEnv(s.sandbox.Env, req.Env),
+		Dir: req.WorkingDir, Timeout: s.Timeout(req, mode), Stdin: req.Stdin,
+	}
+	if len(req.Args) > 0 {
+		args.Argv = append([]string{req.Command}, req.Args...)
+		args.Label = strings.Join(args.Argv, " ")
+	}
+	args.Label = strings.ToValidUTF8(args.Label[:min(len(args.Label), maxLabel)], "")
+	if req.Terminal != (api.TerminalSize{}) {
+		args.Terminal = new(terminalSize(req.Terminal))
+	}
+	if mode != Background {
+		args.Hold = s.conn.Hold()
+	}
+	return agentrpc.Start.Call(ctx, s.conn, args)
+}
+
+func terminalSize(size api.TerminalSize) agentrpc.TerminalSize {
+	return agentrpc.TerminalSize{Cols: uint16(size.Cols), Rows: uint16(size.Rows)}
+}
+
+// Follow delivers a process's output from offset until it ends, through any
+// snapshots and pauses.
+func (s *Session) Follow(ctx context.Context, id string, offset int64, to agentrpc.Listener) (agentrpc.Exit, error) {
+	exit, err := agentrpc.Follow(ctx, s.conn.Quietly(), agentrpc.OutputArgs{ID: id, Hold: s.conn.Hold(), Offset: offset}, to)
+	if err == nil && exit.OOMKilled {
+		err = to.Output(agentrpc.Stderr, fmt.Appendf(nil,
+			"torpor: a process was killed: out of memory. The sandbox has %d MiB; create one with a larger memory_mib.\n", s.sandbox.MemoryMiB))
+	}
+	return exit, err
+}
+
+// Input writes to a process's standard input, for as long as it takes to read it.
+func (s *Session) Input(ctx context.Context, id string, data []byte, thenClose bool) error {
+	for {
+		piece := data[:min(len(data), agentrpc.MaxData)]
+		args := agentrpc.InputArgs{ID: id, Close: thenClose && len(piece) == len(data)}
+		result, _, err := agentrpc.Input.Exchange(ctx, s.conn, args, piece)
+		if data = data[min(max(result.Written, 0), len(piece)):]; err != nil || len(data) == 0 {
+			return err
+		}
+	}
+}
+
+// InputFrom is Input from a stream.
+func (s *Session) InputFrom(ctx context.Context, id string, r io.Reader, thenClose bool) error {
+	buffer := make([]byte, 128<<10)
+	for {
+		n, readErr := r.Read(buffer)
+		ended := errors.Is(readErr, io.EOF)
+		if readErr != nil && !ended {
+			return cutShort(readErr)
+		}
+		if err := s.Input(ctx, id, buffer[:n], ended && thenClose); err != nil || ended {
+			return err
+		}
+	}
+}
+
+// Signal sends a signal, named with or without "SIG".
+func (s *Session) Signal(ctx context.Context, id, name string) error {
+	signal := unix.SignalNum("SIG" + strings.TrimPrefix(strings.ToUpper(name), "SIG"))
+	if signal == 0 {
+		return fault.New(fault.BadRequest, "%.32q is no signal; use a name such as SIGTERM or SIGKILL", name)
+	}
+	_, err := agentrpc.Signal.Call(ctx, s.conn, agentrpc.SignalArgs{ID: id, Signal: int(signal)})
+	return err
+}
+
+// Resize sets the size of a process's terminal.
+func (s *Session) Resize(ctx context.Context, id string, size api.TerminalSize) error {
+	var p problems
+	if p.terminal(size); p != nil {
+		return p.err()
+	}
+	_, err := agentrpc.Resize.Call(ctx, s.conn, agentrpc.ResizeArgs{ID: id, Size: terminalSize(size)})
+	return err
+}
+
+// Process returns a process once it has ended or wait has passed.
+func (s *Session) Process(ctx context.Context, id string, wait time.Duration) (agentrpc.Process, error) {
+	if len(id) > 64 {
+		return agentrpc.Process{}, fault.New(fault.NotFound, "no process has that id")
+	}
+	process, err := agentrpc.Wait.Call(ctx, s.conn, agentrpc.WaitArgs{ID: id})
+	waitCtx, cancel := context.WithTimeout(ctx, wait)
+	defer cancel()
+	for err == nil && process.Exit == nil && waitCtx.Err() == nil {
+		latest, err := agentrpc.Wait.Call(waitCtx, s.conn.Quietly(), agentrpc.WaitArgs{ID: id, Wait: wait})
+		if err == nil {
+			process = latest
+		} else if waitCtx.Err() == nil {
+			return process, err
+		}
+	}
+	return process, err
+}
+
+// Processes lists running and recently finished commands.
+func (s *Session) Processes(ctx context.Context) ([]agentrpc.Process, error) {
+	return agentrpc.Processes.Call(ctx, s.conn, agentrpc.None{})
+}

@@ -1,0 +1,89 @@
+package control
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/torpor-sandbox/torpor/internal/db"
+	"github.com/torpor-sandbox/torpor/internal/fault"
+	"github.com/torpor-sandbox/torpor/internal/node"
+)
+
+// transitions lists the states that each state may become.
+var transitions = map[db.Status][]db.Status{
+	db.Starting: {db.Active, db.Deleting},
+	db.Active:   {db.Pausing, db.Resuming, db.Deleting},
+	db.Pausing:  {db.Paused, db.Active, db.Deleting},
+	db.Paused:   {db.Resuming, db.Deleting},
+	db.Resuming: {db.Active, db.Paused, db.Failed, db.Deleting},
+	db.Failed:   {db.Resuming, db.Deleting},
+	db.Deleting: {db.Deleted},
+}
+
+// Why a sandbox is paused.
+const (
+	reasonRequested = "requested"
+	reasonTimeout   = "timeout"
+	reasonIdle      = "idle"
+	reasonCapacity  = "host_capacity"
+)
+
+// move is the one way in which sandboxes change state: all of them or none.
+// It arms and disarms their timers to match. change, if not nil, goes first.
+func (c *Control) move(ctx context.Context, to db.Status, change func(*db.Sandbox), rows ...*db.Sandbox) error {
+	for _, s := range rows {
+		if !slices.Contains(transitions[s.Status], to) {
+			return fault.New(fault.Conflict, "sandbox %s is %s, so it cannot become %s", s.ID, s.Status, to)
+		}
+	}
+	return c.db.UpdateSandboxes(ctx, func(s *db.Sandbox) {
+		if change != nil {
+			change(s)
+		}
+		enter(s, to, now())
+	}, rows...)
+}
+
+func enter(s *db.Sandbox, to db.Status, at time.Time) {
+	s.Status = to
+	switch to {
+	case db.Active:
+		// A failed pause, a crash or a restart does not begin a new stretch.
+		if s.UsedAt.IsZero() {
+			s.UsedAt, s.PauseAt = at, after(at, s.TimeoutSeconds)
+		}
+		s.PausedAt, s.PauseReason, s.Error = time.Time{}, "", ""
+	case db.Paused:
+		// Nor does a resume that was refused begin a new pause.
+		if s.PausedAt.IsZero() {
+			s.PausedAt = at
+		}
+		s.UsedAt, s.PauseAt = time.Time{}, time.Time{}
+		// A pause that the user did not bring about is no ground to delete their work.
+		if s.PauseReason != reasonCapacity {
+			s.DeleteAt = after(at, s.AutoDeleteSeconds)
+		}
+	case db.Failed:
+		s.UsedAt, s.PauseAt = time.Time{}, time.Time{}
+	case db.Resuming:
+		s.DeleteAt, s.Sunk = time.Time{}, false
+	case db.Deleting:
+		s.DeleteAt, s.Env, s.Metadata, s.AccessToken = time.Time{}, nil, nil, ""
+	}
+}
+
+// after returns when a timer set at a time fires, or the zero time if it is off.
+func after(at time.Time, seconds *int) time.Time {
+	if seconds == nil {
+		return time.Time{}
+	}
+	return at.Add(time.Duration(*seconds) * time.Second)
+}
+
+func noteResumed(s *db.Sandbox, how node.Resumed) {
+	s.LastResume, s.LastResumeReason = "disk", how.Reason
+	if how.Memory {
+		s.LastResume = "memory"
+	}
+}

@@ -1,0 +1,123 @@
+// Package db keeps what users asked for: sandboxes, snapshots and their settings.
+package db
+
+import (
+	"context"
+	"database/sql"
+	"embed"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/url"
+	"os"
+	"sync"
+
+	"github.com/pressly/goose/v3"
+	"modernc.org/sqlite"
+	sqlite3 "modernc.org/sqlite/lib"
+
+	"github.com/torpor-sandbox/torpor/internal/failpoint"
+	"github.com/torpor-sandbox/torpor/internal/fault"
+)
+
+//go:embed migrations
+var migrations embed.FS
+
+var (
+	// ErrNotFound means that there is no such row.
+	ErrNotFound = errors.New("no such row")
+	// ErrStale means that a row changed after it was read.
+	ErrStale = fault.New(fault.Conflict, "it was changed by another request; try again")
+)
+
+// DB is the database. A write is durable when it returns.
+type DB struct {
+	sql *sql.DB
+	// writeMu queues writers, which SQLite would have poll for its lock.
+	writeMu sync.Mutex
+	// statements spares SQLite from planning the commonest reads anew.
+	statements sync.Map
+}
+
+// Open opens or creates the SQLite file at path, and brings its schema up to date.
+func Open(ctx context.Context, path string) (*DB, error) {
+	// SQLite gives its side files the mode of this one.
+	f, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	_ = f.Close()
+	options := url.Values{
+		"_pragma": {"busy_timeout(10000)", "journal_mode(WAL)", "synchronous(FULL)"},
+		"_txlock": {"immediate"},
+	}
+	pool, err := sql.Open("sqlite", (&url.URL{Scheme: "file", Path: path, RawQuery: options.Encode()}).String())
+	if err != nil {
+		return nil, err
+	}
+	pool.SetMaxOpenConns(4)
+	pool.SetMaxIdleConns(4)
+	if err := migrate(ctx, pool); err != nil {
+		return nil, errors.Join(fmt.Errorf("opening %s: %w", path, err), pool.Close())
+	}
+	return &DB{sql: pool}, nil
+}
+
+func migrate(ctx context.Context, pool *sql.DB) error {
+	dir, err := fs.Sub(migrations, "migrations")
+	if err != nil {
+		return err
+	}
+	provider, err := goose.NewProvider(goose.DialectSQLite3, pool, dir)
+	if err != nil {
+		return err
+	}
+	have, want, err := provider.GetVersions(ctx)
+	if err != nil {
+		return err
+	}
+	if have > want {
+		return errors.New("it was written by a newer Torpor; upgrade this one")
+	}
+	_, err = provider.Up(ctx)
+	return err
+}
+
+// Close closes the database.
+func (d *DB) Close() error { return d.sql.Close() }
+
+func (d *DB) write(ctx context.Context, fn func(*sql.Tx) error) error {
+	d.writeMu.Lock()
+	defer d.writeMu.Unlock()
+	if err := failpoint.Hit("db"); err != nil {
+		return fmt.Errorf("writing the database: %w", err)
+	}
+	tx, err := d.sql.BeginTx(ctx, nil)
+	if err == nil {
+		if err = fn(tx); err == nil {
+			err = tx.Commit()
+		} else {
+			_ = tx.Rollback()
+		}
+	}
+	if e, ok := errors.AsType[*sqlite.Error](err); ok && e.Code()&0xff == sqlite3.SQLITE_FULL {
+		return fault.New(fault.HostCapacity, "the host's disk is full, so the change cannot be recorded; free some space")
+	}
+	failpoint.Step("committed")
+	return err
+}
+
+// prepared returns a statement for one of a fixed set of queries.
+func (d *DB) prepared(ctx context.Context, query string) (*sql.Stmt, error) {
+	if stmt, ok := d.statements.Load(query); ok {
+		return stmt.(*sql.Stmt), nil
+	}
+	stmt, err := d.sql.PrepareContext(ctx, query)
+	if err != nil {
+		return nil, err
+	}
+	if other, loaded := d.statements.LoadOrStore(query, stmt); loaded {
+		return other.(*sql.Stmt), stmt.Close()
+	}
+	return stmt, nil
+}

@@ -1,0 +1,113 @@
+package httpapi
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"time"
+
+	"github.com/torpor-sandbox/torpor/api"
+	"github.com/torpor-sandbox/torpor/internal/agentrpc"
+	"github.com/torpor-sandbox/torpor/internal/control"
+	"github.com/torpor-sandbox/torpor/internal/fault"
+)
+
+// maxReply is what the two streams of a reply share, after escaping.
+const maxReply = 8 << 20
+
+// start starts the command in a request's body.
+func start(w http.ResponseWriter, r *http.Request, s *control.Session, mode control.Mode) (agentrpc.Process, api.ExecRequest, error) {
+	var req api.ExecRequest
+	if err := readJSON(w, r, &req); err != nil {
+		return agentrpc.Process{}, req, err
+	}
+	id := control.NewProcessID()
+	process, err := s.Start(r.Context(), id, req, mode)
+	if process.ID = id; err == nil {
+		w.Header().Set(api.HeaderProcessID, id)
+	}
+	return process, req, err
+}
+
+func (h *server) exec(w http.ResponseWriter, r *http.Request, s *control.Session) error {
+	process, req, err := start(w, r, s, control.Awaited)
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithCancelCause(r.Context())
+	defer cancel(nil)
+	if timeout := s.Timeout(req, control.Awaited); timeout > 0 {
+		// A command's timeout stands still during a pause, and its client's does not.
+		defer time.AfterFunc(timeout+2*time.Second, func() {
+			for ctx.Err() == nil && s.Running() {
+				time.Sleep(time.Second)
+			}
+			cancel(fault.New(fault.Conflict, "the sandbox was paused while the command ran; "+
+				"it goes on at the next resume, as /processes/%s", process.ID))
+		}).Stop()
+	}
+	var out collected
+	exit, err := s.Follow(ctx, process.ID, 0, &out)
+	if err != nil {
+		return err
+	}
+	replyRaw(w, http.StatusOK, out.result(exit)...)
+	return nil
+}
+
+// collected is a command's output, kept as JSON up to maxReply.
+type collected struct {
+	encoders  [3]textEncoder
+	text      [3][]byte
+	truncated bool
+}
+
+func (c *collected) add(stream agentrpc.Stream, data []byte, last bool) {
+	if !c.truncated {
+		var fit bool
+		room := maxReply - len(c.text[agentrpc.Stdout]) - len(c.text[agentrpc.Stderr])
+		c.text[stream], fit = c.encoders[stream].encode(c.text[stream], data, last, room)
+		c.truncated = !fit
+	}
+}
+
+func (c *collected) Output(stream agentrpc.Stream, data []byte) error {
+	c.add(stream, data, false)
+	return nil
+}
+
+func (c *collected) Skipped(int64) error {
+	c.truncated = true
+	return nil
+}
+
+// result returns an api.ExecResult in JSON, in parts that copy none of the output.
+func (c *collected) result(exit agentrpc.Exit) [][]byte {
+	c.add(agentrpc.Stdout, nil, true)
+	c.add(agentrpc.Stderr, nil, true)
+	var tail []byte
+	if c.truncated {
+		tail = fmt.Appendf(tail, `\ntorpor: the output was truncated at %d MiB; stream it, or write it to a file.\n`, maxReply>>20)
+	}
+	tail = fmt.Appendf(tail, `","exit_code":%d`, exit.Code)
+	for name, set := range map[string]bool{"truncated": c.truncated, "timed_out": exit.TimedOut, "oom_killed": exit.OOMKilled} {
+		if set {
+			tail = fmt.Appendf(tail, `,%q:true`, name)
+		}
+	}
+	return [][]byte{[]byte(`{"stdout":"`), c.text[agentrpc.Stdout], []byte(`","stderr":"`), c.text[agentrpc.Stderr], append(tail, "}\n"...)}
+}
+
+// lastEvent tells a stream's client how its command, or the following of it, ended.
+func (h *server) lastEvent(exit agentrpc.Exit, err error) api.Event {
+	event := api.Event{Timestamp: api.Time{Time: time.Now()}, Finished: true, ExitCode: &exit.Code, TimedOut: exit.TimedOut, OOMKilled: exit.OOMKilled}
+	if err != nil {
+		// Without an exit code the SDKs would report success.
+		e := h.public(err)
+		event.Error, event.Code, event.ExitCode = e.Message, string(fault.ExecFailed), new(125)
+		if e.Code == fault.BadRequest || e.Code == fault.TooLarge {
+			event.Code = string(fault.BadRequest)
+		}
+	}
+	return event
+}

@@ -1,0 +1,115 @@
+package httpapi
+
+import (
+	"net/http"
+	"strings"
+
+	"github.com/torpor-sandbox/torpor/api"
+	"github.com/torpor-sandbox/torpor/internal/db"
+	"github.com/torpor-sandbox/torpor/internal/node"
+)
+
+// listed is a sandbox as lists show it.
+func (h *server) listed(s *db.Sandbox) api.Sandbox {
+	out := api.Sandbox{
+		ID: s.ID, Name: s.Name, Status: api.Status(s.Status), Template: s.Template, Engine: s.Engine,
+		VCPUCount: s.VCPU, MemoryMiB: s.MemoryMiB, DiskMiB: s.DiskMiB, CreatedAt: api.Time{Time: s.CreatedAt},
+		Metadata: s.Metadata, PreviewAccess: s.PreviewAccess,
+		TimeoutSeconds: s.TimeoutSeconds, IdleTimeoutSeconds: s.IdleTimeoutSeconds,
+		AutoDeleteSeconds: s.AutoDeleteSeconds, AutoDeleteAt: api.Time{Time: s.DeleteAt},
+		LastResume: s.LastResume, LastResumeReason: s.LastResumeReason,
+		SourceSandboxID: s.SourceSandboxID, SourceSnapshotID: s.SourceSnapshotID,
+	}
+	if out.Metadata == nil {
+		out.Metadata = map[string]string{}
+	}
+	switch s.Status {
+	case db.Paused:
+		out.PausedAt, out.PauseReason = api.Time{Time: s.PausedAt}, s.PauseReason
+		if depth := h.control.Depth(s); depth != node.Running {
+			out.Sleep = api.Sleep(depth)
+		}
+	case db.Failed:
+		out.ErrorMessage = s.Error
+	}
+	return out
+}
+
+// whole is a sandbox with its access token.
+func (h *server) whole(s *db.Sandbox) api.Sandbox {
+	out := h.listed(s)
+	out.AccessToken = s.AccessToken
+	return out
+}
+
+func (h *server) create(w http.ResponseWriter, r *http.Request) error {
+	var req api.CreateRequest
+	if err := readJSON(w, r, &req); err != nil {
+		return err
+	}
+	req.FromSnapshot = canonicalID(req.FromSnapshot)
+	s, err := h.control.Create(r.Context(), req)
+	if err != nil {
+		return err
+	}
+	return reply(w, http.StatusCreated, h.whole(s))
+}
+
+func (h *server) list(w http.ResponseWriter, r *http.Request) error {
+	q := queryOf(r)
+	wanted := db.SandboxQuery{
+		Search: q.search(), Page: q.page(), Metadata: map[string]string{},
+		// Upstream's SDK has a status "deleted", which no listed sandbox has.
+		Status: db.Status(q.choice("status", "starting", "active", "pausing", "paused", "resuming", "failed", "deleted")),
+		Sort:   q.choice("sort", "created_at", "name", "status"),
+	}
+	order := q.choice("order", "asc", "desc")
+	wanted.Ascending = order == "asc" || (order == "" && wanted.Sort != "" && wanted.Sort != "created_at")
+	for name, values := range q.Values {
+		if key, ok := strings.CutPrefix(name, "metadata."); ok {
+			if wanted.Metadata[key] = values[0]; len(values) > 1 {
+				q.problems = append(q.problems, "give each metadata key once")
+			}
+		}
+	}
+	if err := q.err(); err != nil {
+		return err
+	}
+	rows, total, err := h.control.List(r.Context(), wanted)
+	if err != nil {
+		return err
+	}
+	return replyPage(w, total, each(rows, h.listed))
+}
+
+func (h *server) get(w http.ResponseWriter, r *http.Request) error {
+	s, err := h.control.Get(r.Context(), pathID(r))
+	if err != nil {
+		return err
+	}
+	return reply(w, http.StatusOK, h.whole(s))
+}
+
+func (h *server) patch(w http.ResponseWriter, r *http.Request) error {
+	var req api.PatchRequest
+	if err := readJSON(w, r, &req); err != nil {
+		return err
+	}
+	return noContent(w, h.control.Patch(r.Context(), pathID(r), req))
+}
+
+func (h *server) delete(w http.ResponseWriter, r *http.Request) error {
+	return noContent(w, h.control.Delete(r.Context(), pathID(r)))
+}
+
+func (h *server) pause(w http.ResponseWriter, r *http.Request) error {
+	return noContent(w, h.control.Pause(r.Context(), pathID(r), api.Sleep(r.URL.Query().Get("sleep"))))
+}
+
+func (h *server) resume(w http.ResponseWriter, r *http.Request) error {
+	s, err := h.control.Resume(r.Context(), pathID(r))
+	if err != nil {
+		return err
+	}
+	return reply(w, http.StatusOK, h.whole(s))
+}

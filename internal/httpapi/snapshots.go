@@ -1,0 +1,127 @@
+package httpapi
+
+import (
+	"net/http"
+
+	"github.com/torpor-sandbox/torpor/api"
+	"github.com/torpor-sandbox/torpor/internal/db"
+)
+
+func snapshotOf(s *db.Snapshot) api.Snapshot {
+	out := api.Snapshot{
+		ID: s.ID, SandboxID: s.SandboxID, Kind: api.SnapshotKindFiles, Status: api.SnapshotStatus(s.Status),
+		SizeBytes: s.SizeBytes, CreatedAt: api.Time{Time: s.CreatedAt}, ErrorMessage: s.Error,
+		Resources: api.Resources{VCPUCount: s.VCPU, MemoryMiB: s.MemoryMiB, DiskMiB: s.DiskMiB},
+	}
+	if s.HasMemory {
+		out.Kind = api.SnapshotKindFull
+	}
+	if s.Name != "" {
+		out.Name = &s.Name
+	}
+	if s.Status == db.Ready {
+		if out.ReadyAt, out.Sleep = (&api.Time{Time: s.ReadyAt}), api.SleepDisk; s.Sunk {
+			out.Sleep = api.SleepStore
+		}
+	}
+	return out
+}
+
+func (h *server) snapshot(w http.ResponseWriter, r *http.Request) error {
+	var req api.SnapshotRequest
+	if err := readJSON(w, r, &req); err != nil {
+		return err
+	}
+	snap, repeated, err := h.control.Snapshot(r.Context(), pathID(r), req)
+	if err != nil {
+		return err
+	}
+	status := http.StatusCreated
+	if repeated {
+		status = http.StatusOK
+	} else if snap.Status == db.Creating {
+		status = http.StatusAccepted
+	}
+	return reply(w, status, snapshotOf(snap))
+}
+
+func (h *server) listSnapshots(w http.ResponseWriter, r *http.Request) error {
+	q := queryOf(r)
+	wanted := db.SnapshotQuery{SandboxID: pathID(r), Search: q.search(), Page: q.page()}
+	if err := q.err(); err != nil {
+		return err
+	}
+	rows, total, err := h.control.Snapshots(r.Context(), wanted)
+	if err != nil {
+		return err
+	}
+	return replyPage(w, total, each(rows, snapshotOf))
+}
+
+func (h *server) getSnapshot(w http.ResponseWriter, r *http.Request) error {
+	snap, err := h.control.GetSnapshot(r.Context(), pathID(r))
+	if err != nil {
+		return err
+	}
+	return reply(w, http.StatusOK, snapshotOf(snap))
+}
+
+func (h *server) renameSnapshot(w http.ResponseWriter, r *http.Request) error {
+	var req api.RenameRequest
+	if err := readJSON(w, r, &req); err != nil {
+		return err
+	}
+	snap, err := h.control.RenameSnapshot(r.Context(), pathID(r), req.Name)
+	if err != nil {
+		return err
+	}
+	return reply(w, http.StatusOK, snapshotOf(snap))
+}
+
+func (h *server) deleteSnapshot(w http.ResponseWriter, r *http.Request) error {
+	return noContent(w, h.control.DeleteSnapshot(r.Context(), pathID(r)))
+}
+
+func (h *server) fork(w http.ResponseWriter, r *http.Request) error {
+	var req api.ForkRequest
+	if err := readJSON(w, r, &req); err != nil {
+		return err
+	}
+	forks, err := h.control.Fork(r.Context(), pathID(r), req)
+	if err != nil {
+		return err
+	}
+	return reply(w, http.StatusCreated, each(forks, h.whole))
+}
+
+func (h *server) rollback(w http.ResponseWriter, r *http.Request) error {
+	var req api.RollbackRequest
+	if err := readJSON(w, r, &req); err != nil {
+		return err
+	}
+	s, err := h.control.Rollback(r.Context(), pathID(r), canonicalID(req.SnapshotID))
+	if err != nil {
+		return err
+	}
+	return reply(w, http.StatusOK, h.whole(s))
+}
+
+func (h *server) lineage(w http.ResponseWriter, r *http.Request) error {
+	all, err := h.control.Lineage(r.Context())
+	if err != nil {
+		return err
+	}
+	return reply(w, http.StatusOK, each(all, func(item db.Relative) api.LineageEntry {
+		out := api.LineageEntry{
+			ID: item.ID, Type: "sandbox", Name: item.Name, Status: string(item.Status), ParentID: item.ParentID,
+			CreatedAt: api.Time{Time: item.CreatedAt},
+		}
+		if item.Snapshot {
+			out.Type = "snapshot"
+		}
+		if item.Status == db.Deleting {
+			out.Status = string(db.Deleted)
+		}
+		return out
+	}))
+}

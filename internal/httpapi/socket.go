@@ -1,0 +1,249 @@
+package httpapi
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"net/http"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/coder/websocket"
+
+	"github.com/torpor-sandbox/torpor/api"
+	"github.com/torpor-sandbox/torpor/internal/agentrpc"
+	"github.com/torpor-sandbox/torpor/internal/control"
+	"github.com/torpor-sandbox/torpor/internal/fault"
+)
+
+const (
+	maxMessage = 4 << 20
+	// startLimit is how long a client has to say what to run.
+	startLimit = 10 * time.Second
+	// socketLimit ends a connection, and never its process.
+	socketLimit  = 12 * time.Hour
+	pingInterval = 30 * time.Second
+	// Input is queued in pieces, so that a signal can pass what a process has
+	// not read yet. The queue holds 2 MiB.
+	inputPiece, inputQueue = 64 << 10, 32
+)
+
+// socket joins a WebSocket to a process.
+type socket struct {
+	conn    *websocket.Conn
+	session *control.Session
+	id      string
+	// raw is set for a terminal, whose binary messages have no channel byte.
+	raw bool
+	// closedByUs tells the echo of our own close from a client's leaving.
+	closedByUs atomic.Bool
+}
+
+// accept upgrades the connection. If it returns nil and no error, the library has answered.
+func accept(w http.ResponseWriter, r *http.Request, s *control.Session, protocol, id string) (*socket, error) {
+	if !strings.EqualFold(r.Header.Get("Upgrade"), "websocket") || !slices.Contains(subprotocols(r), protocol) {
+		return nil, fault.New(fault.BadRequest, "this route takes a WebSocket with the subprotocol %s", protocol)
+	}
+	// SDKs retry a failed dial, and give up on a socket that opens and fails.
+	if err := s.Wake(r.Context()); err != nil {
+		return nil, err
+	}
+	w.Header().Set(api.HeaderProcessID, id)
+	conn, err := websocket.Accept(w, r, &websocket.AcceptOptions{Subprotocols: []string{protocol}, InsecureSkipVerify: true})
+	if err != nil {
+		return nil, nil //nolint:nilerr // See above.
+	}
+	conn.SetReadLimit(maxMessage)
+	return &socket{conn: conn, session: s, id: id, raw: protocol == api.TerminalProtocol}, nil
+}
+
+func (h *server) execConnect(w http.ResponseWriter, r *http.Request, s *control.Session) error {
+	sock, err := accept(w, r, s, api.ExecProtocol, control.NewProcessID())
+	if sock == nil {
+		return err
+	}
+	defer sock.conn.CloseNow() //nolint:errcheck // It is usually closed.
+	late := time.AfterFunc(startLimit, func() { sock.close(websocket.StatusPolicyViolation, "no command came within 10 seconds") })
+	kind, data, err := sock.conn.Read(context.Background())
+	if !late.Stop() || err != nil {
+		return nil //nolint:nilerr // The socket is closed.
+	}
+	if kind != websocket.MessageText {
+		sock.close(websocket.StatusUnsupportedData, "the first message must be the command, as text")
+		return nil
+	}
+	var req api.ExecRequest
+	if err = decodeJSON(data, &req); err == nil {
+		err = control.CheckExec(req)
+	}
+	if err != nil {
+		sock.finish(h.lastEvent(agentrpc.Exit{}, err), websocket.StatusPolicyViolation)
+		return nil
+	}
+	req.Stdin = true
+	h.run(sock, req)
+	return nil
+}
+
+func (h *server) terminal(w http.ResponseWriter, r *http.Request, s *control.Session) error {
+	sock, err := accept(w, r, s, api.TerminalProtocol, control.NewProcessID())
+	if sock != nil {
+		h.run(sock, api.ExecRequest{Command: api.LoginShell, Terminal: api.TerminalSize{Cols: 80, Rows: 24}})
+	}
+	return err
+}
+
+func (h *server) connectProcess(w http.ResponseWriter, r *http.Request, s *control.Session) error {
+	id, offset, err := attachPoint(w, r, s)
+	if err != nil {
+		return err
+	}
+	sock, err := accept(w, r, s, api.ExecProtocol, id)
+	if sock != nil {
+		h.relay(sock, offset)
+	}
+	return err
+}
+
+func (h *server) run(sock *socket, req api.ExecRequest) {
+	if _, err := sock.session.Start(context.Background(), sock.id, req, control.Attached); err != nil {
+		sock.finish(h.lastEvent(agentrpc.Exit{}, err), websocket.StatusInternalError)
+		return
+	}
+	h.relay(sock, 0)
+}
+
+// relay carries output, input and controls until the process or the connection ends.
+func (h *server) relay(sock *socket, offset int64) {
+	ctx, cancel := context.WithTimeout(context.Background(), socketLimit)
+	defer cancel()
+	// What a client sent before it left is still delivered, for a little while.
+	inputCtx, stopInput := context.WithCancel(context.Background())
+	defer stopInput()
+	inputDone := make(chan struct{})
+	go func() {
+		defer close(inputDone)
+		sock.receive(inputCtx, cancel)
+	}()
+	// Pings keep proxies from closing a quiet socket. TCP finds a dead peer; a
+	// missing pong may only mean a client that is behind on its reading.
+	defer every(ctx, pingInterval, func(ctx context.Context) {
+		ctx, cancel := context.WithTimeout(ctx, stallLimit)
+		defer cancel()
+		_ = sock.conn.Ping(ctx)
+	})()
+
+	exit, err := sock.session.Follow(ctx, sock.id, offset, sock)
+	switch {
+	case err == nil:
+		stopInput()
+		sock.finish(h.lastEvent(exit, nil), websocket.StatusNormalClosure)
+	case h.control.Closing():
+		sock.close(websocket.StatusServiceRestart, "the server is restarting; attach again")
+	case ctx.Err() == nil && fault.CodeOf(err) != "":
+		sock.finish(h.lastEvent(exit, err), websocket.StatusInternalError)
+	case errors.Is(ctx.Err(), context.Canceled):
+		// The client has left.
+		_ = sock.conn.CloseNow()
+	default:
+		sock.close(websocket.StatusGoingAway, "the process runs on; attach again")
+	}
+	defer time.AfterFunc(startLimit, stopInput).Stop()
+	<-inputDone
+}
+
+// receive acts on the client's messages. It calls left when there will be no
+// more, and returns once they have been delivered.
+func (sock *socket) receive(ctx context.Context, left func()) {
+	// A nil piece closes the input.
+	queue, delivered := make(chan []byte, inputQueue), make(chan struct{})
+	go func() {
+		defer close(delivered)
+		for piece := range queue {
+			// A process may close its input early; its exit tells the rest.
+			_ = sock.session.Input(ctx, sock.id, piece, piece == nil)
+		}
+	}()
+	var err error
+	for err == nil {
+		var kind websocket.MessageType
+		var data []byte
+		switch kind, data, err = sock.conn.Read(context.Background()); {
+		case err != nil:
+		case kind == websocket.MessageText:
+			sock.obey(ctx, data, queue)
+		case sock.raw || (len(data) > 0 && data[0] == api.ChannelStdin):
+			if !sock.raw {
+				data = data[1:]
+			}
+			for piece := range slices.Chunk(data, inputPiece) {
+				queue <- piece
+			}
+		}
+	}
+	left()
+	close(queue)
+	<-delivered
+	if status := websocket.CloseStatus(err); sock.raw && status != -1 && sock.session.Running() && !sock.closedByUs.Load() {
+		_ = sock.session.Signal(ctx, sock.id, "SIGHUP")
+	}
+}
+
+func (sock *socket) obey(ctx context.Context, message []byte, queue chan<- []byte) {
+	var c api.Control
+	_ = json.Unmarshal(message, &c)
+	switch c.Type {
+	case "stdin_close":
+		queue <- nil
+	case "signal":
+		_ = sock.session.Signal(ctx, sock.id, c.Name)
+	case "resize":
+		_ = sock.session.Resize(ctx, sock.id, api.TerminalSize{Cols: c.Cols, Rows: c.Rows})
+	}
+}
+
+func (sock *socket) write(kind websocket.MessageType, data []byte) error {
+	ctx, cancel := context.WithTimeout(context.Background(), stallLimit)
+	defer cancel()
+	return sock.conn.Write(ctx, kind, data)
+}
+
+func (sock *socket) event(event api.Event) error {
+	if sock.raw {
+		return nil
+	}
+	data, err := json.Marshal(event)
+	if err != nil {
+		return err
+	}
+	return sock.write(websocket.MessageText, data)
+}
+
+func (sock *socket) finish(last api.Event, status websocket.StatusCode) {
+	_ = sock.event(last)
+	sock.close(status, strings.ToValidUTF8(last.Error[:min(len(last.Error), 120)], ""))
+}
+
+func (sock *socket) close(status websocket.StatusCode, reason string) {
+	sock.closedByUs.Store(true)
+	_ = sock.conn.Close(status, reason)
+}
+
+// Output implements agentrpc.Listener.
+func (sock *socket) Output(stream agentrpc.Stream, data []byte) error {
+	// Python's client refuses a message of 1 MiB.
+	for piece := range slices.Chunk(data, 256<<10) {
+		if !sock.raw {
+			piece = append([]byte{byte(stream)}, piece...)
+		}
+		if err := sock.write(websocket.MessageBinary, piece); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Skipped implements agentrpc.Listener.
+func (sock *socket) Skipped(bytes int64) error { return sock.event(api.Event{Skipped: bytes}) }

@@ -1,0 +1,201 @@
+package node
+
+import (
+	"context"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/torpor-sandbox/torpor/internal/agentrpc"
+	"github.com/torpor-sandbox/torpor/internal/hostinfo"
+	"github.com/torpor-sandbox/torpor/internal/sparse"
+)
+
+const (
+	// watchInterval is the soonest that a limit is looked at again.
+	watchInterval = 50 * time.Millisecond
+	// fillRate is the fastest that one core fills memory, in bytes a second. A
+	// guest far from its limit is looked at no more often than that calls for.
+	fillRate = 2 << 30
+	// busyShare of a core counts as use. Timers of idle programs stay under it.
+	busyShare = 0.02
+	// squeezeAllowance is how much a squeezed guest's image may still grow. Only
+	// writes into blocks that it holds already get past a squeeze.
+	squeezeAllowance = 64 << 20
+)
+
+// meter is the watcher's notes on one guest.
+type meter struct {
+	reclaiming atomic.Bool
+	// The next two are the watcher's alone.
+	nextLook time.Time
+	// diskAllowed is the size that the image may reach; zero unless squeezed.
+	diskAllowed int64
+
+	cpuMu   sync.Mutex
+	cpuTime time.Duration
+	cpuAt   time.Time
+}
+
+// watch enforces the limits that the kernel would enforce too harshly.
+func (n *Node) watch() {
+	ticker := time.NewTicker(watchInterval)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-n.ctx.Done():
+			return
+		case now := <-ticker.C:
+			instances := n.allInstances()
+			n.watchDisk(instances)
+			for _, inst := range instances {
+				if !now.Before(inst.meter.nextLook) {
+					n.watchMemory(inst, now)
+				}
+			}
+		}
+	}
+}
+
+func (n *Node) watchMemory(inst *instance, now time.Time) {
+	used := inst.spec.Cgroup.Memory()
+	inst.memory.Store(used)
+	left := inst.memoryLimit() - used
+	inst.meter.nextLook = now.Add(time.Duration(float64(left) / float64(fillRate*inst.Shape.VCPU) * float64(time.Second)))
+	if left < 0 && !inst.saving.Load() && inst.meter.reclaiming.CompareAndSwap(false, true) {
+		n.tasks.Go(func() {
+			defer inst.meter.reclaiming.Store(false)
+			n.reclaim(inst)
+		})
+	}
+}
+
+// reclaim has the agent kill what takes the guest past its memory limit, and
+// ends the guest if that cannot be done.
+func (n *Node) reclaim(inst *instance) {
+	sb := inst.owner.Load()
+	if sb == nil {
+		return
+	}
+	over := func() bool { return inst.spec.Cgroup.Memory() > inst.memoryLimit() }
+	for fruitless := 0; over(); {
+		sb.mu.Lock()
+		run := sb.run
+		sb.mu.Unlock()
+		if run == nil || n.ctx.Err() != nil {
+			return
+		}
+		ctx, cancel := context.WithTimeout(run, 20*time.Second)
+		result, err := agentrpc.Reclaim.Call(ctx, inst, agentrpc.ReclaimArgs{LimitBytes: inst.memoryLimit()})
+		cancel()
+		if run.Err() != nil {
+			return
+		}
+		if result.Killed {
+			n.log.Info("killed a process for memory", "sandbox", sb.id)
+		} else {
+			fruitless++
+		}
+		if err != nil || fruitless > 3 {
+			n.abandon(inst, "it stayed over its memory limit")
+			return
+		}
+		// Pages come back a moment after their process dies. A guest that is
+		// still growing has another offender.
+		before := inst.spec.Cgroup.Memory()
+		for deadline := time.Now().Add(3 * time.Second); over() && time.Now().Before(deadline); {
+			time.Sleep(10 * time.Millisecond)
+			if inst.spec.Cgroup.Memory() > before+headroomMiB<<20/4 {
+				break
+			}
+		}
+	}
+}
+
+// watchDisk squeezes the guests' disks while the host's is under its floor.
+func (n *Node) watchDisk(instances []*instance) {
+	free, _ := hostinfo.Space(n.cfg.Dir)
+	// What guests have written will need room. It is part of the host's dirty
+	// pages, which are cheaper to count.
+	if free-hostinfo.ReadMemory().Dirty < n.room.floor {
+		for _, inst := range instances {
+			free -= inst.guest.Disk().Unflushed()
+		}
+	}
+	was := n.room.squeezed.Load()
+	squeezed := free < n.room.floor
+	if was && !files(n.cfg.Dir).has(reserveFile) {
+		squeezed = free < n.room.floor+n.room.reserve*5/4
+	}
+	n.room.squeezed.Store(squeezed)
+	for _, inst := range instances {
+		n.squeeze(inst, squeezed)
+	}
+	switch {
+	case squeezed && !was:
+		n.log.Warn("the host's disk is nearly full; sandboxes see their own disks as full until there is room", "free_mib", free>>20)
+	case was && !squeezed:
+		n.layReserve()
+	}
+	// The reserve is kept while whatever fills the disk would only take it too.
+	if free < n.room.reserve/8 {
+		_ = os.Truncate(n.path(reserveFile), 0)
+		_ = os.Remove(n.path(reserveFile))
+	}
+}
+
+func (n *Node) squeeze(inst *instance, on bool) {
+	sb, m := inst.owner.Load(), &inst.meter
+	if sb == nil || (!on && m.diskAllowed == 0) {
+		return
+	}
+	disk := inst.guest.Disk()
+	size, _ := sparse.Allocated(sb.path(diskFile))
+	switch {
+	case !on:
+		m.diskAllowed = 0
+		_ = disk.Squeeze(false)
+	case m.diskAllowed == 0:
+		if err := disk.Squeeze(true); err != nil {
+			n.log.Error("protecting a sandbox from a full disk", "sandbox", sb.id, "error", err)
+		}
+		m.diskAllowed = size + disk.Unflushed() + squeezeAllowance
+		// What it has written gets its place now, while some room is left.
+		n.tasks.Go(func() { _ = disk.Sync() })
+	case size > m.diskAllowed:
+		m.diskAllowed = size + squeezeAllowance
+		n.announce(sb.id, Overran)
+	}
+}
+
+// Idle returns how long a sandbox has had no client, no outside connection and
+// no work to do. CPU use is averaged since the previous call. known is false if
+// it has had none of them since this server started.
+func (n *Node) Idle(id string) (idle time.Duration, known bool) {
+	sb, now := n.sandbox(id), time.Now()
+	sb.mu.Lock()
+	defer sb.mu.Unlock()
+	if sb.inst != nil {
+		open, last := sb.inst.link.Activity()
+		if busy := sb.inst.busy(now); busy || open > 0 || len(sb.conns) > 0 {
+			sb.used = now
+		} else if last.After(sb.used) {
+			sb.used = last
+		}
+	}
+	return now.Sub(sb.used), !sb.used.IsZero()
+}
+
+func (inst *instance) busy(now time.Time) bool {
+	m := &inst.meter
+	m.cpuMu.Lock()
+	defer m.cpuMu.Unlock()
+	if now.Sub(m.cpuAt) < 4*watchInterval {
+		return false // Too short a time to average over.
+	}
+	cpu := inst.spec.Cgroup.CPUTime()
+	busy := !m.cpuAt.IsZero() && float64(cpu-m.cpuTime) > busyShare*float64(now.Sub(m.cpuAt))
+	m.cpuTime, m.cpuAt = cpu, now
+	return busy
+}
