@@ -1,0 +1,254 @@
+package client
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/coder/websocket"
+
+	"github.com/torpor-sandbox/torpor/api"
+)
+
+// reattachLimit is how long a Stream waits for a server that has gone away.
+const reattachLimit = 2 * time.Minute
+
+// Stream is a connection to a process. Its methods may be called beside Wait,
+// which must be running for the process's output to flow.
+type Stream struct {
+	// ProcessID names the process for Attach, Signal and Wait.
+	ProcessID string
+
+	sandbox *Sandbox
+	// offset counts the output so far. It is Wait's alone.
+	offset int64
+
+	mu sync.Mutex
+	// conn is nil once the stream has ended.
+	conn *websocket.Conn
+	// replaced is closed when conn changes.
+	replaced chan struct{}
+}
+
+// Spawn starts a command with its input open, and with a terminal if the request
+// gives a size. No output is lost however slowly it is read.
+func (s *Sandbox) Spawn(ctx context.Context, req api.ExecRequest) (*Stream, error) {
+	conn, id, err := s.dial(ctx, "/exec/connect", nil)
+	if err != nil {
+		return nil, err
+	}
+	data, err := json.Marshal(req)
+	if err == nil {
+		err = conn.Write(ctx, websocket.MessageText, data)
+	}
+	if err != nil {
+		_ = conn.CloseNow()
+		return nil, err
+	}
+	return &Stream{ProcessID: id, sandbox: s, conn: conn, replaced: make(chan struct{})}, nil
+}
+
+// Attach connects to a process, from offset bytes into its output.
+func (s *Sandbox) Attach(ctx context.Context, id string, offset int64) (*Stream, error) {
+	conn, _, err := s.dial(ctx, "/processes"+segment(id)+"/connect", params("offset", offset))
+	if err != nil {
+		return nil, err
+	}
+	return &Stream{ProcessID: id, sandbox: s, offset: offset, conn: conn, replaced: make(chan struct{})}, nil
+}
+
+func (s *Sandbox) dial(ctx context.Context, path string, query url.Values) (conn *websocket.Conn, processID string, err error) {
+	conn, resp, err := websocket.Dial(ctx, s.client.target(path, query), &websocket.DialOptions{
+		HTTPClient: s.client.HTTP, HTTPHeader: s.client.header(s.ID), Subprotocols: []string{api.ExecProtocol},
+	})
+	if err != nil {
+		if resp != nil && resp.StatusCode != http.StatusSwitchingProtocols {
+			err = refusal(resp)
+		}
+		return nil, "", err
+	}
+	conn.SetReadLimit(1 << 20)
+	return conn, resp.Header.Get(api.HeaderProcessID), nil
+}
+
+// Exit is how a process ended.
+type Exit struct {
+	// Code is 124 after a timeout and 128+n after signal n.
+	Code      int
+	TimedOut  bool
+	OOMKilled bool
+	// Skipped counts the bytes of output that were dropped while nobody was attached.
+	Skipped int64
+}
+
+// ErrDetached is Wait's error after Close.
+var ErrDetached = errors.New("detached from the process")
+
+// Wait copies the process's output until it ends. A nil writer discards. It
+// waits out pauses, and attaches again by itself if the connection is lost.
+// After an error the process may still be running.
+func (st *Stream) Wait(ctx context.Context, stdout, stderr io.Writer) (exit Exit, err error) {
+	defer st.Close()
+	for {
+		conn, _ := st.current()
+		if conn == nil {
+			return exit, ErrDetached
+		}
+		kind, data, err := conn.Read(ctx)
+		if err != nil {
+			if err := st.reattach(ctx, err); err != nil {
+				return exit, err
+			}
+			continue
+		}
+		if kind == websocket.MessageBinary && len(data) > 0 {
+			to := stdout
+			if st.offset += int64(len(data) - 1); data[0] == api.ChannelStderr {
+				to = stderr
+			}
+			if to != nil {
+				if _, err := to.Write(data[1:]); err != nil {
+					return exit, err
+				}
+			}
+			continue
+		}
+		var event api.Event
+		_ = json.Unmarshal(data, &event)
+		st.offset, exit.Skipped = st.offset+event.Skipped, exit.Skipped+event.Skipped
+		if event.Error != "" {
+			return exit, &Error{Code: event.Code, Message: event.Error}
+		}
+		if event.Finished && event.ExitCode != nil {
+			exit.Code, exit.TimedOut, exit.OOMKilled = *event.ExitCode, event.TimedOut, event.OOMKilled
+			return exit, nil
+		}
+	}
+}
+
+func (st *Stream) current() (*websocket.Conn, <-chan struct{}) {
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	return st.conn, st.replaced
+}
+
+// replace swaps the connection, and reports false if the stream had ended.
+func (st *Stream) replace(conn *websocket.Conn) bool {
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	if st.conn == nil {
+		return false
+	}
+	_ = st.conn.CloseNow()
+	close(st.replaced)
+	st.conn, st.replaced = conn, make(chan struct{})
+	return true
+}
+
+func (st *Stream) reattach(ctx context.Context, cause error) error {
+	for lost := time.Now(); ; {
+		if conn, _ := st.current(); conn == nil {
+			return ErrDetached
+		}
+		if err := sleep(ctx, min(time.Since(lost)/4, time.Second)); err != nil || ctx.Err() != nil {
+			return context.Cause(ctx)
+		}
+		// Attaching would wake a sandbox that someone has paused.
+		state, err := st.sandbox.Get(ctx)
+		if err == nil && resting(state) {
+			lost = time.Now().Add(-4 * time.Second)
+			continue
+		}
+		var next *Stream
+		if err == nil {
+			next, err = st.sandbox.Attach(ctx, st.ProcessID, st.offset)
+		}
+		if err == nil {
+			if !st.replace(next.conn) {
+				next.Close()
+			}
+			return nil
+		}
+		if refused, ok := errors.AsType[*Error](err); ok && refused.Status < 500 {
+			return err
+		}
+		if time.Since(lost) > reattachLimit {
+			return fmt.Errorf("lost the connection to process %s, which may still be running: %w", st.ProcessID, cause)
+		}
+	}
+}
+
+func resting(s api.Sandbox) bool {
+	return s.Status == api.StatusPaused || s.Status == api.StatusPausing
+}
+
+// awaitActive waits, without waking the sandbox, until it is not paused.
+func (s *Sandbox) awaitActive(ctx context.Context) error {
+	for {
+		state, err := s.Get(ctx)
+		if err != nil || !resting(state) {
+			return err
+		}
+		if err := sleep(ctx, time.Second); err != nil {
+			return err
+		}
+	}
+}
+
+// send delivers a message, on the next connection if this one is broken.
+func (st *Stream) send(kind websocket.MessageType, data []byte) error {
+	for {
+		conn, replaced := st.current()
+		if conn == nil {
+			return io.ErrClosedPipe
+		}
+		if conn.Write(context.Background(), kind, data) == nil {
+			return nil
+		}
+		<-replaced
+	}
+}
+
+func (st *Stream) control(c api.Control) error {
+	data, err := json.Marshal(c)
+	if err != nil {
+		return err
+	}
+	return st.send(websocket.MessageText, data)
+}
+
+// Write sends to the process's standard input. Input that is on its way when a
+// connection is lost may be lost with it; Sandbox.WriteStdin acknowledges.
+func (st *Stream) Write(p []byte) (n int, err error) {
+	for piece := range slices.Chunk(p, 64<<10) {
+		if err := st.send(websocket.MessageBinary, append([]byte{api.ChannelStdin}, piece...)); err != nil {
+			return n, err
+		}
+		n += len(piece)
+	}
+	return n, nil
+}
+
+// CloseStdin ends the process's input.
+func (st *Stream) CloseStdin() error { return st.control(api.Control{Type: "stdin_close"}) }
+
+// Resize sets the size of the process's terminal.
+func (st *Stream) Resize(size api.TerminalSize) error {
+	return st.control(api.Control{Type: "resize", Cols: size.Cols, Rows: size.Rows})
+}
+
+// Signal sends a signal such as "SIGINT". It waits behind more than 2 MiB of
+// unread input, which Sandbox.Signal does not.
+func (st *Stream) Signal(name string) error {
+	return st.control(api.Control{Type: "signal", Name: name})
+}
+
+// Close detaches from the process, which runs on.
+func (st *Stream) Close() { st.replace(nil) }
