@@ -14,7 +14,7 @@ GVISOR := $(PAYLOAD)/runsc $(PAYLOAD)/gvisor-bin/gvisor_sentry $(HELPERS)
 # Tests run real sandboxes, so their binaries run as root. They are compiled as the caller.
 GO_TEST := go test -trimpath -count=1 $(if $(SUDO),-exec '$(SUDO) env PATH=$(PATH)')
 
-.PHONY: run build payload setup setup-test test test-crash lint generate bench clean
+.PHONY: run build payload setup setup-test test-build test test-crash lint generate bench clean
 .DELETE_ON_ERROR:
 
 run: build
@@ -48,6 +48,35 @@ $(HELPERS): $(PAYLOAD)/gvisor-bin/gvisor_sentry
 	gcc -O2 -s -static -no-pie -nostdlib -ffreestanding -fno-builtin -fno-pie -fno-stack-protector \
 		-fno-asynchronous-unwind-tables -Wl,--build-id=none -o $@ \
 		"$$(cd tools/gvisor && go list -m -f '{{.Dir}}' gvisor.dev/gvisor)/runsc/$(source.$(@F))"
+
+# The same server with the hooks that let tests crash it, fail its disk and move its clock.
+test-build: build
+	$(GO_BUILD) -tags failpoints -ldflags '$(LDFLAGS)' -o .cache/torpor-failpoints ./cmd/torpor
+
+test: setup-test test-build
+	$(GO_TEST) -timeout 25m -p 2 $(TESTFLAGS) ./...
+
+# The full crash test. FAULTS and SEED choose the run.
+FAULTS ?= 1000
+test-crash: setup-test test-build
+	TORPOR_TEST_FAULTS=$(FAULTS) TORPOR_TEST_SEED=$(SEED) $(GO_TEST) -timeout 4h -v ./test/crash
+
+bench: build
+	$(SUDO) bin/torpor bench $(ARGS)
+
+TOOLS := $(CURDIR)/.cache/tools
+$(TOOLS)/golangci-lint: | setup
+	GOBIN=$(TOOLS) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
+
+$(TOOLS)/oapi-codegen: | setup
+	GOBIN=$(TOOLS) go install github.com/oapi-codegen/oapi-codegen/v2/cmd/oapi-codegen@v2.9.0
+
+generate: $(TOOLS)/oapi-codegen
+	cd api && $(TOOLS)/oapi-codegen -config oapi-codegen.yaml openapi.yaml
+
+lint: $(TOOLS)/golangci-lint
+	$(TOOLS)/golangci-lint run
+	go vet ./...
 
 clean:
 	rm -rf bin $(PAYLOAD)

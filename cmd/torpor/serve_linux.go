@@ -61,7 +61,7 @@ func serveCommand() *cobra.Command {
 	flags.DurationVar(&cfg.SinkAfter, "sink-after", time.Hour, "when paused sandboxes and unused snapshots move to the store")
 	flags.StringVar(&cfg.Store, "store", "", "directory or s3:// `URL` of the store (default: store in the data directory)")
 	flags.DurationVar(&cfg.ExecTimeout, "exec-timeout", 30*time.Second, "limit of a command sent to /exec without one; 0 for none")
-	flags.StringVar(&cfg.Cache, "cache", "/var/cache/torpor", "`directory` that caches the base template")
+	flags.StringVar(&cfg.Cache, "cache", local.DefaultCache, "`directory` that caches the base template")
 	flags.StringVar(&cfg.Build, "engine-build", "", "`directory` to use in place of the built-in gVisor and agent")
 	return cmd
 }

@@ -68,6 +68,18 @@ func Root(name string) (Group, error) {
 	return g, g.write("cgroup.subtree_control", enable)
 }
 
+// At names a top-level group without making it.
+func At(name string) Group {
+	version, _ := Version()
+	return Group{name: name, v2: version == 2}
+}
+
+// Exists reports whether the group is there.
+func (g Group) Exists() bool {
+	_, err := os.Stat(g.dirs()[0])
+	return err == nil
+}
+
 // Child names a group inside g.
 func (g Group) Child(name string) Group {
 	return Group{name: g.name + "/" + name, v2: g.v2}

@@ -15,6 +15,7 @@ import (
 // The defaults of a server.
 const (
 	DefaultData   = "/var/lib/torpor"
+	DefaultCache  = "/var/cache/torpor"
 	DefaultListen = "127.0.0.1:7700"
 )
 
