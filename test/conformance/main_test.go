@@ -1,0 +1,26 @@
+// Package conformance holds the promises that every engine must keep. It tests
+// the real binary through the HTTP API.
+package conformance
+
+import (
+	"slices"
+	"testing"
+
+	"github.com/torpor-sandbox/torpor/internal/testserver"
+)
+
+func TestMain(m *testing.M) { testserver.Main(m) }
+
+var engines = []string{"gvisor"}
+
+// eachEngine runs fn as a subtest on a new server for each engine.
+func eachEngine(t *testing.T, opts testserver.Options, fn func(t *testing.T, s *testserver.Server)) {
+	t.Helper()
+	for _, engine := range engines {
+		t.Run(engine, func(t *testing.T) {
+			opts := opts
+			opts.Args = slices.Concat([]string{"--engine=" + engine}, opts.Args)
+			fn(t, testserver.New(t, opts))
+		})
+	}
+}
