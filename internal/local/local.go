@@ -7,7 +7,6 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"syscall"
 
 	"github.com/torpor-sandbox/torpor/internal/hostinfo"
 )
@@ -37,7 +36,7 @@ func RunDir(data string) (string, error) {
 	return filepath.Join(hostinfo.RunDir, key), err
 }
 
-// Post publishes the notice until withdraw.
+// Post publishes the notice until withdraw, or until this process dies.
 func (s Server) Post() (withdraw func(), err error) {
 	dir, err := RunDir(s.Data)
 	if err != nil {
@@ -46,15 +45,20 @@ func (s Server) Post() (withdraw func(), err error) {
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return nil, err
 	}
-	path := filepath.Join(dir, noticeFile)
-	data, _ := json.Marshal(s)
-	if err := os.WriteFile(path, data, 0o644); err != nil {
+	f, err := os.OpenFile(filepath.Join(dir, noticeFile), os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o644)
+	if err != nil {
 		return nil, err
 	}
-	return func() {
-		_ = os.Remove(path)
+	withdraw = func() {
+		_ = os.Remove(f.Name())
 		_ = os.Remove(dir)
-	}, nil
+		_ = f.Close()
+	}
+	if err := errors.Join(f.Chmod(0o644), json.NewEncoder(f).Encode(s), hold(f)); err != nil {
+		withdraw()
+		return nil, err
+	}
+	return withdraw, nil
 }
 
 // Servers lists the servers that run on this host.
@@ -62,22 +66,36 @@ func Servers() []Server {
 	var servers []Server
 	paths, _ := filepath.Glob(filepath.Join(hostinfo.RunDir, "*", noticeFile))
 	for _, path := range paths {
-		var s Server
-		if data, err := os.ReadFile(path); err == nil && json.Unmarshal(data, &s) == nil && s.alive() {
+		if s, ok := readNotice(path); ok {
 			servers = append(servers, s)
 		}
 	}
 	return servers
 }
 
+// Find returns the server that runs on a data directory, however its path is written.
+func Find(data string) (s Server, running bool) {
+	dir, err := RunDir(data)
+	if err != nil {
+		return Server{}, false
+	}
+	return readNotice(filepath.Join(dir, noticeFile))
+}
+
+// readNotice ignores the notice that a killed server left. Its lock tells, where
+// its process id would not: ids are used again.
+func readNotice(path string) (s Server, running bool) {
+	f, err := os.Open(path)
+	if err != nil {
+		return Server{}, false
+	}
+	defer f.Close()
+	running = held(f) && json.NewDecoder(f).Decode(&s) == nil
+	return s, running
+}
+
 // ReadKey returns the API key of a data directory.
 func ReadKey(data string) (string, error) {
 	text, err := os.ReadFile(filepath.Join(data, KeyFile))
 	return strings.TrimSpace(strings.TrimPrefix(string(text), "\ufeff")), err
-}
-
-// alive tells a running server from the notice that a killed one left.
-func (s Server) alive() bool {
-	err := syscall.Kill(s.PID, 0)
-	return s.PID > 0 && (err == nil || errors.Is(err, syscall.EPERM))
 }
