@@ -2,11 +2,7 @@ package testserver
 
 import (
 	"cmp"
-	"os"
-	"os/exec"
-	"path/filepath"
 	"strings"
-	"syscall"
 	"testing"
 	"time"
 
@@ -104,20 +100,3 @@ func Eventually(t testing.TB, what string, holds func() bool) {
 	}
 }
 
-// FileSystem mounts a new file system ("ext4", "xfs" or "btrfs") for the length of the test.
-func FileSystem(t testing.TB, kind string, mib int64) (dir string) {
-	t.Helper()
-	Require(t)
-	image, dir := filepath.Join(t.TempDir(), "fs.img"), t.TempDir()
-	Must(t, os.WriteFile(image, nil, 0o600))
-	Must(t, os.Truncate(image, mib<<20))
-	for _, argv := range [][]string{{"mkfs." + kind, "-q", image}, {"mount", "-o", "loop", image, dir}} {
-		if out, err := exec.Command(argv[0], argv[1:]...).CombinedOutput(); err != nil {
-			t.Fatalf("%v: %v: %s", argv, err, out)
-		}
-	}
-	t.Cleanup(func() {
-		Eventually(t, "the file system can be unmounted", func() bool { return syscall.Unmount(dir, 0) == nil })
-	})
-	return dir
-}

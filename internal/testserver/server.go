@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"maps"
 	"net"
 	"os"
 	"os/exec"
@@ -211,14 +212,7 @@ func (s *Server) Leftovers() []string {
 
 // LoopFiles lists the files in the data directory that back a loop device.
 func (s *Server) LoopFiles() []string {
-	var found []string
-	paths, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
-	for _, path := range paths {
-		if file, _ := os.ReadFile(path); strings.HasPrefix(string(file), s.Data+"/") {
-			found = append(found, strings.TrimSpace(string(file)))
-		}
-	}
-	return found
+	return slices.Collect(maps.Values(LoopDevices(s.Data + "/")))
 }
 
 // Guests returns the cgroup of each guest of a sandbox; with id empty, of every guest.
