@@ -22,6 +22,7 @@ func (c *Control) Pause(ctx context.Context, id string, sleep api.Sleep) error {
 		case s.Status == db.Active:
 			err = c.pause(ctx, s, reasonRequested, opts)
 		case s.Status == db.Paused && sleep != "":
+			opts.Force = true // It may have no memory to keep.
 			err = c.node.Pause(ctx, ref(s), opts)
 		default:
 			err = fault.New(fault.Conflict, "cannot pause sandbox %s: it is %s, not active", id, s.Status)

@@ -51,19 +51,22 @@ func (c *Control) withSettled(ctx context.Context, id string, fn func(context.Co
 
 // tend makes a locked sandbox what its row and its timers call for.
 func (c *Control) tend(ctx context.Context, s *db.Sandbox) error {
-	if err := c.settle(ctx, s); err != nil {
+	// A pause that could not be finished leaves it active, perhaps without a guest.
+	if err := c.settle(ctx, s); err != nil && s.Status != db.Active {
 		return err
 	}
 	passed := func(t time.Time) bool { return !t.IsZero() && !t.After(now()) }
+	// One that has no guest need not be started only to be paused.
+	opts := node.PauseOptions{Force: c.node.Depth(s.ID) != node.Running}
 	switch {
 	case s.Status == db.Paused && passed(s.DeleteAt):
 		return c.remove(ctx, s)
 	case s.Status != db.Active:
 		return nil
 	case passed(s.PauseAt):
-		return c.pause(ctx, s, reasonTimeout, node.PauseOptions{})
+		return c.pause(ctx, s, reasonTimeout, opts)
 	case s.IdleTimeoutSeconds != nil && passed(after(c.noteUse(ctx, s, useNoted), s.IdleTimeoutSeconds)):
-		return c.pause(ctx, s, reasonIdle, node.PauseOptions{})
+		return c.pause(ctx, s, reasonIdle, opts)
 	}
 	return c.resume(ctx, s)
 }

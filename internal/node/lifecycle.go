@@ -83,7 +83,10 @@ func (n *Node) Pause(ctx context.Context, ref Ref, opts PauseOptions) error {
 	ctx, cancel := context.WithTimeout(ctx, startTimeout)
 	defer cancel()
 	if sb.inst == nil {
-		return nil
+		if opts.Force || sb.has(memoryFile) {
+			return nil
+		}
+		return fault.New(fault.Internal, "cannot pause the sandbox: its engine has exited; it is restarting from its disk")
 	}
 	if !sb.inst.frozen {
 		if err := n.pause(ctx, sb); err != nil && !opts.Force {
