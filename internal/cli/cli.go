@@ -125,6 +125,8 @@ const (
 // interrupted is the cause of a context that a signal ended.
 type interrupted syscall.Signal
 
+func interruptedBy(sig os.Signal) interrupted { return interrupted(sig.(syscall.Signal)) }
+
 func (s interrupted) Error() string { return syscall.Signal(s).String() }
 
 func (s interrupted) code() int { return 128 + int(s) }
@@ -145,7 +147,7 @@ func interruptible(cmd *cobra.Command) (ctx context.Context, stop func()) {
 		defer signal.Stop(signals)
 		select {
 		case sig := <-signals:
-			cancel(interrupted(sig.(syscall.Signal)))
+			cancel(interruptedBy(sig))
 		case <-ctx.Done():
 		}
 	}()

@@ -30,16 +30,17 @@ var errAmbiguous = errors.New("is ambiguous")
 type finder[T any] struct {
 	// kind names the thing, and listCommand lists them.
 	kind, listCommand string
-	get               func(id string) (T, error)
-	list              func(name, query string) ([]T, int, error)
-	describe          func(T) (id, details string)
+	// get may be nil.
+	get      func(id string) (T, error)
+	list     func(name, query string) ([]T, int, error)
+	describe func(T) (id, details string)
 }
 
 func (f finder[T]) find(ref string) (found T, err error) {
 	if strings.TrimSpace(ref) == "" {
 		return found, fmt.Errorf("the %s's name is empty", f.kind)
 	}
-	if len(ref) >= idLength {
+	if f.get != nil && len(ref) >= idLength {
 		found, err = f.get(ref)
 		if code := client.Code(err); code != "not_found" && code != "bad_request" {
 			return found, err
@@ -56,16 +57,16 @@ func (f finder[T]) find(ref string) (found T, err error) {
 	if err != nil {
 		return found, err
 	}
-	return f.only(ref, matches)
-}
-
-func (f finder[T]) only(ref string, matches []T) (found T, err error) {
 	switch len(matches) {
 	case 0:
 		return found, fmt.Errorf("%w %s %q; see '%s'", errNoMatch, f.kind, ref, f.listCommand)
 	case 1:
 		return matches[0], nil
 	}
+	return found, fmt.Errorf("%s %q %w; use one of these ids:%s", f.kind, ref, errAmbiguous, f.candidates(matches))
+}
+
+func (f finder[T]) candidates(matches []T) string {
 	var list strings.Builder
 	for _, match := range matches[:min(len(matches), maxCandidates)] {
 		id, details := f.describe(match)
@@ -74,11 +75,15 @@ func (f finder[T]) only(ref string, matches []T) (found T, err error) {
 	if more := len(matches) - maxCandidates; more > 0 {
 		fmt.Fprintf(&list, "\n  and %d more", more)
 	}
-	return found, fmt.Errorf("%s %q %w; use one of these ids:%s", f.kind, ref, errAmbiguous, &list)
+	return list.String()
 }
 
 // findSandbox returns the one sandbox that a name, id or start of an id means.
 func findSandbox(ctx context.Context, c *client.Client, ref string) (api.Sandbox, error) {
+	return sandboxFinder(ctx, c).find(ref)
+}
+
+func sandboxFinder(ctx context.Context, c *client.Client) finder[api.Sandbox] {
 	return finder[api.Sandbox]{
 		kind: "sandbox", listCommand: "torpor ls",
 		get: func(id string) (api.Sandbox, error) { return c.Sandbox(id).Get(ctx) },
@@ -88,7 +93,7 @@ func findSandbox(ctx context.Context, c *client.Client, ref string) (api.Sandbox
 		describe: func(s api.Sandbox) (string, string) {
 			return s.ID, fmt.Sprintf("%s  %s, created %s", s.Name, s.Status, ago(s.CreatedAt.Time))
 		},
-	}.find(ref)
+	}
 }
 
 // findSnapshot returns the one snapshot that a name, id or start of an id means.

@@ -1,0 +1,8 @@
+package cli
+
+func init() {
+	register(groupSandboxes, runCommand, createCommand, lsCommand, inspectCommand, updateCommand, pauseCommand, resumeCommand, rmCommand)
+	register(groupInside, execCommand, shellCommand, cpCommand)
+	register(groupProcesses, psCommand, logsCommand, attachCommand, waitCommand, killCommand)
+	register(groupBranching, snapshotCommand, forkCommand, rollbackCommand, treeCommand)
+}
