@@ -109,13 +109,11 @@ func (c *Client) target(path string, query url.Values) string {
 func (c *Client) send(ctx context.Context, what call) (*http.Response, error) {
 	header := c.header(what.sandbox)
 	if what.json != nil {
-		var data bytes.Buffer
-		encoder := json.NewEncoder(&data)
-		encoder.SetEscapeHTML(false)
-		if err := encoder.Encode(what.json); err != nil {
+		data, err := encode(what.json)
+		if err != nil {
 			return nil, err
 		}
-		what.body = &data
+		what.body = bytes.NewReader(data)
 		header.Set("Content-Type", "application/json")
 	} else if what.body != nil {
 		header.Set("Content-Type", "application/octet-stream")
@@ -137,6 +135,15 @@ func (c *Client) send(ctx context.Context, what call) (*http.Response, error) {
 		return nil, refusal(resp)
 	}
 	return resp, nil
+}
+
+// encode writes JSON without HTML escapes, which would swell a script sixfold.
+func encode(v any) ([]byte, error) {
+	var data bytes.Buffer
+	encoder := json.NewEncoder(&data)
+	encoder.SetEscapeHTML(false)
+	err := encoder.Encode(v)
+	return data.Bytes(), err
 }
 
 func refusal(resp *http.Response) error {

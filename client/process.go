@@ -3,9 +3,12 @@ package client
 import (
 	"cmp"
 	"context"
+	"errors"
+	"fmt"
 	"io"
 	"net/http"
 	"net/url"
+	"time"
 
 	"github.com/torpor-sandbox/torpor/api"
 )
@@ -43,15 +46,48 @@ func (s *Sandbox) Process(ctx context.Context, id string) (api.Process, error) {
 }
 
 // Wait returns a process once it has ended. It wakes the sandbox at first, and
-// then waits out any pause.
+// then waits out any pause, and a server that is away for up to two minutes.
 func (s *Sandbox) Wait(ctx context.Context, id string) (api.Process, error) {
-	for {
-		process, err := fetch[api.Process](ctx, s.client, s.inside(http.MethodGet, "/processes"+segment(id), params("wait_s", 3600)))
-		if err != nil || !process.Running {
-			return process, err
+	process, err := s.Process(ctx, id)
+	for err == nil && process.Running {
+		process, err = fetch[api.Process](ctx, s.client, s.inside(http.MethodGet, "/processes"+segment(id), params("wait_s", 3600)))
+		if err != nil || process.Running {
+			err = s.rejoin(ctx, id, nil, func() (err error) {
+				process, err = s.Process(ctx, id)
+				return err
+			})
 		}
-		if err := s.awaitActive(ctx); err != nil {
-			return process, err
+	}
+	return process, err
+}
+
+// rejoinLimit is how long a follower waits for a server that has gone away.
+const rejoinLimit = 2 * time.Minute
+
+// rejoin calls try until it succeeds or is refused, but never while the sandbox
+// is paused, since that would wake it. Closing detached, which may be nil, ends it.
+func (s *Sandbox) rejoin(ctx context.Context, processID string, detached <-chan struct{}, try func() error) error {
+	for delay, seen := 25*time.Millisecond, time.Now(); ; delay = min(2*delay, time.Second) {
+		select {
+		case <-time.After(delay):
+		case <-detached:
+			return ErrDetached
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+		state, err := s.Get(ctx)
+		if err == nil && (state.Status == api.StatusPaused || state.Status == api.StatusPausing) {
+			seen = time.Now()
+			continue
+		}
+		if err == nil {
+			err = try()
+		}
+		if refused, ok := errors.AsType[*Error](err); err == nil || (ok && refused.Status < 500) {
+			return err
+		}
+		if time.Since(seen) > rejoinLimit {
+			return fmt.Errorf("lost the connection to process %s, which may still be running: %w", processID, err)
 		}
 	}
 }

@@ -4,21 +4,16 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io"
 	"net/http"
 	"net/url"
 	"slices"
 	"sync"
-	"time"
 
 	"github.com/coder/websocket"
 
 	"github.com/torpor-sandbox/torpor/api"
 )
-
-// reattachLimit is how long a Stream waits for a server that has gone away.
-const reattachLimit = 2 * time.Minute
 
 // Stream is a connection to a process. Its methods may be called beside Wait,
 // which must be running for the process's output to flow.
@@ -27,8 +22,10 @@ type Stream struct {
 	ProcessID string
 
 	sandbox *Sandbox
-	// offset counts the output so far. It is Wait's alone.
+	// offset counts the output so far, and first is the read that Spawn began,
+	// if any. They are Wait's alone.
 	offset int64
+	first  chan message
 
 	mu sync.Mutex
 	// conn is nil once the stream has ended.
@@ -37,22 +34,79 @@ type Stream struct {
 	replaced chan struct{}
 }
 
+// maxCommand is the most that a server takes as JSON.
+const maxCommand = 1 << 20
+
 // Spawn starts a command with its input open, and with a terminal if the request
-// gives a size. No output is lost however slowly it is read.
+// gives a size. No output is lost however slowly it is read. If the command
+// cannot be started, Wait says why.
 func (s *Sandbox) Spawn(ctx context.Context, req api.ExecRequest) (*Stream, error) {
+	data, err := encode(req)
+	if err != nil {
+		return nil, err
+	}
+	if len(data) > maxCommand {
+		return nil, &Error{Code: "bad_request", Message: "a command may have 1 MiB with its environment; send large content as a file"}
+	}
 	conn, id, err := s.dial(ctx, "/exec/connect", nil)
 	if err != nil {
 		return nil, err
 	}
-	data, err := json.Marshal(req)
-	if err == nil {
-		err = conn.Write(ctx, websocket.MessageText, data)
+	st := &Stream{ProcessID: id, sandbox: s, first: make(chan message, 1), conn: conn, replaced: make(chan struct{})}
+	if err = conn.Write(ctx, websocket.MessageText, data); err == nil {
+		err = awaitStart(ctx, conn, st.first)
 	}
 	if err != nil {
-		_ = conn.CloseNow()
+		st.Close()
 		return nil, err
 	}
-	return &Stream{ProcessID: id, sandbox: s, conn: conn, replaced: make(chan struct{})}, nil
+	return st, nil
+}
+
+type message struct {
+	kind websocket.MessageType
+	data []byte
+	err  error
+}
+
+func readMessage(ctx context.Context, conn *websocket.Conn) (m message) {
+	m.kind, m.data, m.err = conn.Read(ctx)
+	return m
+}
+
+// awaitStart returns once the server has acted on the command, so that the
+// process's id is good for other calls. The protocol has no acknowledgement, but
+// until then the server neither sends a message nor answers a ping.
+func awaitStart(ctx context.Context, conn *websocket.Conn, first chan<- message) error {
+	acted := make(chan struct{}, 2)
+	// Both end with the connection at the latest.
+	go func() {
+		first <- readMessage(context.Background(), conn)
+		acted <- struct{}{}
+	}()
+	go func() {
+		_ = conn.Ping(context.Background())
+		acted <- struct{}{}
+	}()
+	select {
+	case <-acted:
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+func (st *Stream) next(ctx context.Context, conn *websocket.Conn) message {
+	if st.first == nil {
+		return readMessage(ctx, conn)
+	}
+	select {
+	case m := <-st.first:
+		st.first = nil
+		return m
+	case <-ctx.Done():
+		return message{err: context.Cause(ctx)}
+	}
 }
 
 // Attach connects to a process, from offset bytes into its output.
@@ -101,14 +155,15 @@ func (st *Stream) Wait(ctx context.Context, stdout, stderr io.Writer) (exit Exit
 		if conn == nil {
 			return exit, ErrDetached
 		}
-		kind, data, err := conn.Read(ctx)
-		if err != nil {
-			if err := st.reattach(ctx, err); err != nil {
+		m := st.next(ctx, conn)
+		if m.err != nil {
+			if err := st.reattach(ctx); err != nil {
 				return exit, err
 			}
 			continue
 		}
-		if kind == websocket.MessageBinary && len(data) > 0 {
+		data := m.data
+		if m.kind == websocket.MessageBinary && len(data) > 0 {
 			to := stdout
 			if st.offset += int64(len(data) - 1); data[0] == api.ChannelStderr {
 				to = stderr
@@ -152,54 +207,18 @@ func (st *Stream) replace(conn *websocket.Conn) bool {
 	return true
 }
 
-func (st *Stream) reattach(ctx context.Context, cause error) error {
-	for lost := time.Now(); ; {
-		if conn, _ := st.current(); conn == nil {
-			return ErrDetached
-		}
-		if err := sleep(ctx, min(time.Since(lost)/4, time.Second)); err != nil || ctx.Err() != nil {
-			return context.Cause(ctx)
-		}
-		// Attaching would wake a sandbox that someone has paused.
-		state, err := st.sandbox.Get(ctx)
-		if err == nil && resting(state) {
-			lost = time.Now().Add(-4 * time.Second)
-			continue
-		}
-		var next *Stream
-		if err == nil {
-			next, err = st.sandbox.Attach(ctx, st.ProcessID, st.offset)
-		}
-		if err == nil {
-			if !st.replace(next.conn) {
-				next.Close()
-			}
-			return nil
-		}
-		if refused, ok := errors.AsType[*Error](err); ok && refused.Status < 500 {
-			return err
-		}
-		if time.Since(lost) > reattachLimit {
-			return fmt.Errorf("lost the connection to process %s, which may still be running: %w", st.ProcessID, cause)
-		}
+func (st *Stream) reattach(ctx context.Context) error {
+	conn, closed := st.current()
+	if conn == nil {
+		return ErrDetached
 	}
-}
-
-func resting(s api.Sandbox) bool {
-	return s.Status == api.StatusPaused || s.Status == api.StatusPausing
-}
-
-// awaitActive waits, without waking the sandbox, until it is not paused.
-func (s *Sandbox) awaitActive(ctx context.Context) error {
-	for {
-		state, err := s.Get(ctx)
-		if err != nil || !resting(state) {
-			return err
+	return st.sandbox.rejoin(ctx, st.ProcessID, closed, func() error {
+		next, err := st.sandbox.Attach(ctx, st.ProcessID, st.offset)
+		if err == nil && !st.replace(next.conn) {
+			next.Close()
 		}
-		if err := sleep(ctx, time.Second); err != nil {
-			return err
-		}
-	}
+		return err
+	})
 }
 
 // send delivers a message, on the next connection if this one is broken.
