@@ -52,10 +52,33 @@ func (op Op[A, R]) Exchange(ctx context.Context, c Caller, args A, data []byte) 
 	if resp.header.Error != nil {
 		return result, nil, distrust(resp.header.Error)
 	}
+	if countValues(resp.header.Result) > maxValues {
+		return result, nil, fmt.Errorf("the agent's answer to %s has more than %d values", op.name, maxValues)
+	}
 	if err := json.Unmarshal(resp.header.Result, &result); err != nil {
 		return result, nil, fmt.Errorf("reading the agent's answer to %s: %w", op.name, err)
 	}
 	return result, resp.data, nil
+}
+
+// maxValues bounds the memory of a decoded answer, in which three bytes of JSON
+// can become a struct of a hundred. A full listing has 8 values an entry.
+const maxValues = 12 * MaxList
+
+// countValues counts the commas of a JSON text that are outside its strings.
+func countValues(text []byte) (n int) {
+	quoted := false
+	for i := 0; i < len(text); i++ {
+		switch c := text[i]; {
+		case c == '\\':
+			i++
+		case c == '"':
+			quoted = !quoted
+		case c == ',' && !quoted:
+			n++
+		}
+	}
+	return n
 }
 
 // distrust keeps a guest from choosing a code on which clients replay a

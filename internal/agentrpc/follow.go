@@ -2,6 +2,8 @@ package agentrpc
 
 import (
 	"context"
+	"math"
+	"time"
 
 	"github.com/torpor-sandbox/torpor/internal/fault"
 )
@@ -13,28 +15,53 @@ type Listener interface {
 	Skipped(bytes int64) error
 }
 
+// emptyPollDelay follows an answer with no news, so that an agent which gives
+// one at once cannot keep the host's CPU busy.
+const emptyPollDelay = 10 * time.Millisecond
+
 // Follow polls a process's output from the given place until the process ends.
+// Whatever the agent says, no place in the output is delivered twice.
 func Follow(ctx context.Context, c Caller, from OutputArgs, to Listener) (Exit, error) {
 	for {
 		result, data, err := Output.Exchange(ctx, c, from, nil)
+		if err == nil && !result.describes(data) {
+			err = fault.New(fault.ExecFailed, "the sandbox's agent sent malformed output")
+		}
 		if err == nil && result.Offset > from.Offset {
 			err = to.Skipped(result.Offset - from.Offset)
 		}
 		if err != nil {
 			return Exit{}, err
 		}
-		from.Offset = result.Offset + int64(len(data))
+		// A place that lay past the end of the output may have been passed since.
+		unwanted, end := max(from.Offset-result.Offset, 0), result.Offset+int64(len(data))
 		for _, segment := range result.Segments {
-			if segment.Len <= 0 || segment.Len > len(data) || (segment.Stream != Stdout && segment.Stream != Stderr) {
-				return Exit{}, fault.New(fault.ExecFailed, "the sandbox's agent sent malformed output")
+			skip := min(unwanted, int64(segment.Len))
+			if wanted := data[skip:segment.Len]; len(wanted) > 0 {
+				if err := to.Output(segment.Stream, wanted); err != nil {
+					return Exit{}, err
+				}
 			}
-			if err := to.Output(segment.Stream, data[:segment.Len]); err != nil {
-				return Exit{}, err
-			}
-			data = data[segment.Len:]
+			data, unwanted = data[segment.Len:], unwanted-skip
 		}
 		if result.Exit != nil {
 			return *result.Exit, nil
 		}
+		if end <= from.Offset {
+			time.Sleep(emptyPollDelay)
+		}
+		from.Offset = max(from.Offset, end)
 	}
+}
+
+// describes reports whether the result accounts for exactly data.
+func (r OutputResult) describes(data []byte) bool {
+	left := len(data)
+	for _, segment := range r.Segments {
+		if segment.Len <= 0 || segment.Len > left || (segment.Stream != Stdout && segment.Stream != Stderr) {
+			return false
+		}
+		left -= segment.Len
+	}
+	return left == 0 && r.Offset >= 0 && r.Offset <= math.MaxInt64-MaxData
 }
