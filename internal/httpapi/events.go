@@ -1,6 +1,7 @@
 package httpapi
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"math"
@@ -112,6 +113,8 @@ func (e *events) event(event api.Event) error {
 	if err != nil {
 		return err
 	}
+	// Python splits lines at U+0085, which Marshal leaves as it is.
+	data = bytes.ReplaceAll(data, []byte("\u0085"), []byte(`\u0085`))
 	return e.write(append(append([]byte("data: "), data...), "\n\n"...))
 }
 
@@ -132,6 +135,6 @@ func (e *events) Output(stream agentrpc.Stream, data []byte) error {
 	return e.text(stream, data, false)
 }
 
-func (e *events) Skipped(bytes int64) error {
-	return e.event(api.Event{Timestamp: api.Time{Time: time.Now()}, Skipped: bytes})
+func (e *events) Skipped(n int64) error {
+	return e.event(api.Event{Timestamp: api.Time{Time: time.Now()}, Skipped: n})
 }

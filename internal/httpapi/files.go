@@ -49,11 +49,11 @@ func writeFile(w http.ResponseWriter, r *http.Request, s *control.Session) error
 		}
 	}
 	if err := q.err(); err != nil {
-		return err
+		return refuseSender(w, r, err)
 	}
 	size, err := s.Write(r.Context(), upload, patientBody{w, r, stallLimit})
 	if err != nil {
-		return err
+		return refuseSender(w, r, err)
 	}
 	return reply(w, http.StatusOK, api.Written{Path: upload.Path, Size: size})
 }
@@ -79,7 +79,11 @@ func listFiles(w http.ResponseWriter, r *http.Request, s *control.Session) error
 }
 
 func statFile(w http.ResponseWriter, r *http.Request, s *control.Session) error {
-	info, err := s.Stat(r.Context(), r.URL.Query().Get("path"))
+	path, err := pathOf(r)
+	if err != nil {
+		return err
+	}
+	info, err := s.Stat(r.Context(), path)
 	if err != nil {
 		return err
 	}
@@ -87,7 +91,11 @@ func statFile(w http.ResponseWriter, r *http.Request, s *control.Session) error 
 }
 
 func makeDirectory(w http.ResponseWriter, r *http.Request, s *control.Session) error {
-	return noContent(w, s.Mkdir(r.Context(), r.URL.Query().Get("path")))
+	path, err := pathOf(r)
+	if err != nil {
+		return err
+	}
+	return noContent(w, s.Mkdir(r.Context(), path))
 }
 
 func moveFile(w http.ResponseWriter, r *http.Request, s *control.Session) error {

@@ -60,8 +60,12 @@ func signalProcess(w http.ResponseWriter, r *http.Request, s *control.Session) e
 func writeStdin(w http.ResponseWriter, r *http.Request, s *control.Session) error {
 	q := queryOf(r)
 	thenClose := q.flag("close")
-	if err := q.err(); err != nil {
-		return err
+	err := q.err()
+	if err == nil {
+		err = s.InputFrom(r.Context(), r.PathValue("process"), patientBody{w, r, stallLimit}, thenClose)
 	}
-	return noContent(w, s.InputFrom(r.Context(), r.PathValue("process"), patientBody{w, r, stallLimit}, thenClose))
+	if err != nil {
+		return refuseSender(w, r, err)
+	}
+	return noContent(w, nil)
 }

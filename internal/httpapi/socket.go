@@ -82,6 +82,8 @@ func (h *server) execConnect(w http.ResponseWriter, r *http.Request, s *control.
 		sock.finish(h.lastEvent(agentrpc.Exit{}, err), websocket.StatusPolicyViolation)
 		return nil
 	}
+	// Nothing is read, so no ping is answered, until the command has started.
+	// The Go SDK counts on that.
 	req.Stdin = true
 	h.run(sock, req)
 	return nil
@@ -130,9 +132,13 @@ func (h *server) relay(sock *socket, offset int64) {
 	// Pings keep proxies from closing a quiet socket. TCP finds a dead peer; a
 	// missing pong may only mean a client that is behind on its reading.
 	defer every(ctx, pingInterval, func(ctx context.Context) {
-		ctx, cancel := context.WithTimeout(ctx, stallLimit)
-		defer cancel()
-		_ = sock.conn.Ping(ctx)
+		ctx, stop := context.WithTimeout(ctx, stallLimit)
+		defer stop()
+		// While its queue is full receive reads nothing, so only a failed ping
+		// tells that the client has gone.
+		if err := sock.conn.Ping(ctx); err != nil && !errors.Is(err, context.DeadlineExceeded) {
+			cancel()
+		}
 	})()
 
 	exit, err := sock.session.Follow(ctx, sock.id, offset, sock)

@@ -130,11 +130,35 @@ func (p patientBody) Read(data []byte) (int, error) {
 	return n, err
 }
 
+// drainLimit is how long a refused client may go on sending.
+const drainLimit = 2 * time.Minute
+
+// refuseSender answers with err, and then drops the rest of the request's body.
+// Many clients read nothing until they have sent it all, and if the connection
+// were closed on them they would report that in place of the answer.
+func refuseSender(w http.ResponseWriter, r *http.Request, err error) error {
+	e, ok := errors.AsType[*fault.Error](err)
+	controller := http.NewResponseController(w)
+	if !ok || r.ContentLength == 0 || controller.EnableFullDuplex() != nil {
+		return err
+	}
+	w.Header().Set("Connection", "close")
+	WriteError(w, e)
+	if controller.Flush() == nil && controller.SetReadDeadline(time.Now().Add(drainLimit)) == nil {
+		_, _ = io.Copy(io.Discard, r.Body)
+	}
+	return nil
+}
+
 // readJSON decodes a request's body into v. An empty body is an empty object.
 func readJSON(w http.ResponseWriter, r *http.Request, v any) error {
 	data, err := io.ReadAll(io.LimitReader(patientBody{w, r, time.Minute}, maxJSON+1))
 	if err != nil {
 		return fault.New(fault.BadRequest, "the request's body was cut short; send it again")
+	}
+	if len(data) > maxJSON {
+		// Read on for a client that would otherwise miss the refusal.
+		_, _ = io.CopyN(io.Discard, patientBody{w, r, time.Second}, 64*maxJSON)
 	}
 	return decodeJSON(data, v)
 }
@@ -154,7 +178,10 @@ func decodeJSON(data []byte, v any) error {
 		return nil
 	}
 	if mistyped, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
-		return fault.New(fault.BadRequest, "%.200s must be %s, not %.40s", cmp.Or(mistyped.Field, "the body"), describeType(mistyped.Type), mistyped.Value)
+		if mistyped.Field == "" {
+			mistyped.Field = mistypedField(data, v)
+		}
+		return fault.New(fault.BadRequest, "%.200s must be %s, not %.40s", mistyped.Field, describeType(mistyped.Type), mistyped.Value)
 	}
 	if err == nil {
 		return fault.New(fault.BadRequest, "the body must be one JSON object, with nothing after it")
@@ -163,6 +190,24 @@ func decodeJSON(data []byte, v any) error {
 		return fault.New(fault.BadRequest, "the field %.200s is unknown; GET /openapi.yaml lists the fields", field)
 	}
 	return fault.New(fault.BadRequest, "the body is not valid JSON: %.200s", err.Error())
+}
+
+// mistypedField finds the first field of data that does not fit v. The json
+// package does not name one that has its own UnmarshalJSON.
+func mistypedField(data []byte, v any) string {
+	decoder := json.NewDecoder(bytes.NewReader(data))
+	for token, _ := decoder.Token(); token == json.Delim('{') && decoder.More(); {
+		var value json.RawMessage
+		key, _ := decoder.Token()
+		name, ok := key.(string)
+		if !ok || decoder.Decode(&value) != nil {
+			break
+		}
+		if alone, _ := json.Marshal(map[string]json.RawMessage{name: value}); json.Unmarshal(alone, v) != nil {
+			return name
+		}
+	}
+	return "the body"
 }
 
 func describeType(t reflect.Type) string {
@@ -223,6 +268,12 @@ func (q *query) choice(name string, allowed ...string) string {
 	}
 	q.problems = append(q.problems, fmt.Sprintf("%s must be one of: %s", name, strings.Join(allowed, ", ")))
 	return ""
+}
+
+// pathOf returns the path in a query that has nothing else.
+func pathOf(r *http.Request) (string, error) {
+	q := queryOf(r)
+	return q.Get("path"), q.err()
 }
 
 func (q *query) flag(name string) bool {
