@@ -13,6 +13,7 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"time"
 )
 
 // walk visits dir and all below it, parents first, by slash-separated relative
@@ -41,7 +42,8 @@ func walk(dir string, visit func(name, path string, info fs.FileInfo) error) err
 func WriteTar(w io.Writer, dir string) error {
 	tw := tar.NewWriter(w)
 	err := walk(dir, func(name, file string, info fs.FileInfo) (err error) {
-		header := &tar.Header{Name: name, Mode: int64(info.Mode().Perm()), ModTime: info.ModTime()}
+		// The tar package would round the time, perhaps into the future.
+		header := &tar.Header{Name: name, Mode: int64(info.Mode().Perm()), ModTime: info.ModTime().Truncate(time.Second)}
 		switch {
 		case name == ".":
 			return nil

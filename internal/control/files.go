@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"io"
+	"strings"
 
 	"github.com/torpor-sandbox/torpor/internal/agentrpc"
 	"github.com/torpor-sandbox/torpor/internal/db"
@@ -127,9 +128,13 @@ func (s *Session) Move(ctx context.Context, args agentrpc.MoveArgs) (err error) 
 	if args.From, err = guestPath("path", args.From, false); err != nil {
 		return err
 	}
-	if args.To, err = guestPath("to", args.To, false); err == nil {
-		_, err = agentrpc.Move.Call(ctx, s.conn, args)
+	if args.To, err = guestPath("to", args.To, false); err != nil {
+		return err
 	}
+	if strings.HasPrefix(args.To, args.From+"/") {
+		return fault.New(fault.BadRequest, "cannot move %s into itself; choose a place outside it", args.From)
+	}
+	_, err = agentrpc.Move.Call(ctx, s.conn, args)
 	return err
 }
 

@@ -192,10 +192,31 @@ func (t *table) signal(args agentrpc.SignalArgs) (agentrpc.None, error) {
 		for _, pid := range p.tree.pids() {
 			_ = unix.Kill(pid, sig)
 		}
-	default:
+	case !p.press(sig):
 		_ = unix.Kill(-p.info.PID, sig)
 	}
 	return agentrpc.None{}, nil
+}
+
+// signalKeys maps the signals that a terminal sends to their places in its settings.
+var signalKeys = map[unix.Signal]int{unix.SIGINT: unix.VINTR, unix.SIGQUIT: unix.VQUIT, unix.SIGTSTP: unix.VSUSP}
+
+// press types the key for a signal, if the command has a terminal with one. That
+// reaches a shell's foreground job, which gVisor does not name to an outsider.
+func (p *process) press(sig unix.Signal) (pressed bool) {
+	key, ok := signalKeys[sig]
+	if !ok || !p.info.Terminal {
+		return false
+	}
+	if raw, err := p.stdin.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			if mode, err := unix.IoctlGetTermios(int(fd), unix.TCGETS); err == nil && mode.Lflag&unix.ISIG != 0 && mode.Cc[key] != 0 {
+				n, _ := unix.Write(int(fd), mode.Cc[key:key+1])
+				pressed = n == 1
+			}
+		})
+	}
+	return pressed
 }
 
 func (t *table) resize(args agentrpc.ResizeArgs) (agentrpc.None, error) {

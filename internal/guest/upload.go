@@ -50,14 +50,43 @@ type fileUpload struct {
 	target string
 }
 
-func replaceFile(path string, mode *uint32) (upload, error) {
-	// Like a shell's ">", write through a symbolic link.
-	if resolved, err := filepath.EvalSymlinks(path); err == nil {
-		path = resolved
+// maxLinks is how many symbolic links Linux follows in one path.
+const maxLinks = 40
+
+// uploadTarget follows symbolic links as a shell's ">" does, even to a file that
+// does not exist yet. It returns the owner and mode that the file is to keep.
+func uploadTarget(path string) (string, syscall.Stat_t, error) {
+	var old syscall.Stat_t
+	for range maxLinks {
+		switch err := syscall.Lstat(path, &old); {
+		case errors.Is(err, unix.ENOENT):
+			return path, syscall.Stat_t{Mode: 0o644}, nil
+		case err != nil || old.Mode&unix.S_IFMT == unix.S_IFREG:
+			return path, old, err
+		case old.Mode&unix.S_IFMT != unix.S_IFLNK:
+			return "", old, fault.New(fault.BadRequest, "%s is a directory or a special file; name a regular file", path)
+		}
+		target, linkErr := os.Readlink(path)
+		dir, err := filepath.EvalSymlinks(filepath.Dir(path))
+		if err := errors.Join(linkErr, err); err != nil {
+			return "", old, err
+		}
+		if path = target; !filepath.IsAbs(target) {
+			path = dir + "/" + target
+		}
+		// A ".." in a target must be resolved on the disk, not as text.
+		parent, name := filepath.Split(path)
+		if dir, err = filepath.EvalSymlinks(parent); err == nil {
+			path = filepath.Join(dir, name)
+		}
 	}
-	old := syscall.Stat_t{Mode: 0o644}
-	if err := syscall.Stat(path, &old); err == nil && old.Mode&unix.S_IFMT != unix.S_IFREG {
-		return nil, fault.New(fault.BadRequest, "%s is a directory or a special file; name a regular file", path)
+	return "", old, unix.ELOOP
+}
+
+func replaceFile(path string, mode *uint32) (upload, error) {
+	path, old, err := uploadTarget(path)
+	if err != nil {
+		return nil, err
 	}
 	if mode != nil {
 		old.Mode = *mode
