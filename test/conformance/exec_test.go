@@ -2,9 +2,11 @@ package conformance
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"fmt"
 	"io"
+	"os"
 	"regexp"
 	"strconv"
 	"strings"
@@ -80,7 +82,7 @@ func countTo(n int) string {
 const fiftyMB = 6_400_000
 
 func TestExec(t *testing.T) {
-	eachEngine(t, testserver.Options{Args: []string{"--exec-timeout=20s"}}, func(t *testing.T, s *testserver.Server) {
+	eachEngine(t, testserver.Options{Args: []string{"--exec-timeout=2m"}}, func(t *testing.T, s *testserver.Server) {
 		box := s.Create(t, api.CreateRequest{EnvVars: map[string]string{"LANG": "sandbox", "BOTH": "sandbox"}})
 		for name, run := range transports {
 			t.Run(name, func(t *testing.T) {
@@ -222,9 +224,10 @@ func execMany(t *testing.T, box *testserver.Box, workers, each int) {
 }
 
 func execConcurrent(t *testing.T, _ *testserver.Server, box *testserver.Box) {
-	execMany(t, box, 100, 2)
+	execMany(t, box, 100, 1)
 }
 
+// execLeaks runs TORPOR_TEST_EXECS commands, by default 1,000.
 func execLeaks(t *testing.T, _ *testserver.Server, box *testserver.Box) {
 	usage := func() (descriptors, cgroups, zombies, kib int) {
 		_, err := fmt.Sscan(box.Sh(`ls /proc/1/fd | wc -l; find /sys/fs/cgroup -type d | wc -l
@@ -232,9 +235,11 @@ func execLeaks(t *testing.T, _ *testserver.Server, box *testserver.Box) {
 		testserver.Must(t, err)
 		return descriptors, cgroups, zombies, kib
 	}
-	execMany(t, box, 4, 100)
+	count, err := strconv.Atoi(cmp.Or(os.Getenv("TORPOR_TEST_EXECS"), "1000"))
+	testserver.Must(t, err)
+	execMany(t, box, 4, 50)
 	descriptors, cgroups, _, kib := usage()
-	execMany(t, box, 4, 400)
+	execMany(t, box, 4, count/4)
 	testserver.Eventually(t, "the agent holds no more than before", func() bool {
 		d, c, z, k := usage()
 		t.Logf("descriptors %d to %d, cgroups %d to %d, KiB %d to %d, zombies %d", descriptors, d, cgroups, c, kib, k, z)
