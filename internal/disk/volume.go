@@ -1,6 +1,7 @@
 package disk
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"strconv"
@@ -80,6 +81,12 @@ func (v *Volume) Squeeze(on bool) error {
 		}
 		return os.WriteFile("/sys/fs/ext4/"+v.name+"/reserved_clusters", strconv.AppendUint(nil, reserve, 10), 0)
 	})
+}
+
+// Broken reports whether the file system has stopped taking writes after an error.
+func (v *Volume) Broken() bool {
+	err := v.control("touching", func(fd int) error { return unix.Fchmod(fd, 0o755) })
+	return errors.Is(err, unix.EROFS) || errors.Is(err, unix.EIO)
 }
 
 // Unflushed returns the bytes that the guest has written and that have no

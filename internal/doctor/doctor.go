@@ -130,7 +130,7 @@ func memory() Finding {
 }
 
 func space(dir string) Finding {
-	free, _ := hostinfo.Space(dir)
+	free := hostinfo.ReadSpace(dir).Free
 	f := Finding{Check: "disk", Level: OK, Detail: fmt.Sprintf("%d MiB free under %s", free>>20, dir)}
 	if free < 8<<30 {
 		f.Level, f.Cure = Note, "the template and the free-space floor take up to 3 GiB; free some, or choose another disk with --data"

@@ -85,4 +85,7 @@ type Disk interface {
 	Squeeze(on bool) error
 	// Unflushed is the bytes by which a Sync would grow the image.
 	Unflushed() int64
+	// Broken reports whether failed writes have made the guest's file system
+	// read-only, which only a boot mends.
+	Broken() bool
 }

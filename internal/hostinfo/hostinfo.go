@@ -61,15 +61,19 @@ func ReadMemory() Memory {
 	return Memory{Total: bytes("MemTotal"), Available: bytes("MemAvailable"), Dirty: bytes("Dirty")}
 }
 
-// Space returns the free and total bytes of the file system that holds dir.
-// Blocks reserved for root do not count as free.
-func Space(dir string) (free, total int64) {
+// Space is a file system's, in bytes.
+type Space struct {
+	Total, Free int64
+	// FreeForRoot includes the blocks that ordinary users cannot take.
+	FreeForRoot int64
+}
+
+// ReadSpace returns the current figures for the file system that holds dir.
+func ReadSpace(dir string) Space {
 	var fs syscall.Statfs_t
-	if syscall.Statfs(dir, &fs) != nil {
-		return 0, 0
-	}
+	_ = syscall.Statfs(dir, &fs)
 	unit := int64(fs.Bsize) //nolint:unconvert // It is narrower on macOS.
-	return int64(fs.Bavail) * unit, int64(fs.Blocks) * unit
+	return Space{Total: int64(fs.Blocks) * unit, Free: int64(fs.Bavail) * unit, FreeForRoot: int64(fs.Bfree) * unit}
 }
 
 // TrustedRoots returns the host's bundle of certificates, or nil if it has none

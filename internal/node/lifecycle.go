@@ -123,10 +123,14 @@ func (n *Node) pause(ctx context.Context, sb *sandbox) (err error) {
 	defer release()
 	sb.awaitBriefCommands()
 	sb.shut(true)
+	// The resets come first, so that the checkpoint holds them. A connection that
+	// gVisor itself ends at a restore reads as a clean end of the stream.
+	inst.link.Suspend()
 	defer func() {
 		if err == nil {
 			return
 		}
+		inst.link.Resume()
 		// A seal that failed late may have left a checkpoint that looks sound. If
 		// that cannot be retired, the guest must not run.
 		if spendErr := sb.spend(); spendErr != nil {
@@ -144,14 +148,9 @@ func (n *Node) pause(ctx context.Context, sb *sandbox) (err error) {
 	if err != nil {
 		return err
 	}
-	err = seal(sb.files, inst, saved, func() error {
+	return seal(sb.files, inst, saved, func() error {
 		return errors.Join(inst.guest.Disk().Sync(), sb.syncFiles(namesFile))
 	})
-	if err == nil {
-		inst.link.Suspend()
-		failpoint.Step("paused")
-	}
-	return err
 }
 
 // carryOn lets a guest that has no live checkpoint run again after a freeze.

@@ -2,23 +2,15 @@ package node
 
 import (
 	"errors"
-	"os"
 	"sync"
 	"sync/atomic"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/torpor-sandbox/torpor/internal/fault"
 	"github.com/torpor-sandbox/torpor/internal/hostinfo"
 )
 
-const (
-	// guestCost is what a new guest is expected to take, of memory and of disk.
-	guestCost = 32 << 20
-	// reserveFile holds disk space that the node gives up when the host's disk
-	// fills, for what guests have already written and for its own records.
-	reserveFile = "reserve"
-)
+// guestCost is what a new guest is expected to take, of memory and of disk.
+const guestCost = 32 << 20
 
 // room decides whether the host can take more.
 type room struct {
@@ -26,6 +18,8 @@ type room struct {
 	floor, reserve int64
 	// squeezed is set while the disk is under its floor.
 	squeezed atomic.Bool
+	// starved counts the watcher's latest looks that found next to nothing free.
+	starved int
 
 	mu sync.Mutex
 	// memory and disk are promised to operations under way.
@@ -33,7 +27,7 @@ type room struct {
 }
 
 func (n *Node) openRoom() {
-	_, total := hostinfo.Space(n.cfg.Dir)
+	total := hostinfo.ReadSpace(n.cfg.Dir).Total
 	n.room.floor = min(2<<30, total/10)
 	if n.cfg.FloorMiB > 0 {
 		n.room.floor = int64(n.cfg.FloorMiB) << 20
@@ -42,16 +36,6 @@ func (n *Node) openRoom() {
 	// The first look lays the reserve, if there is room for it.
 	n.room.squeezed.Store(true)
 	n.watchDisk(n.allInstances())
-}
-
-func (n *Node) layReserve() {
-	f, err := os.OpenFile(n.path(reserveFile), os.O_WRONLY|os.O_CREATE, 0o600)
-	if err == nil {
-		err = errors.Join(unix.Fallocate(int(f.Fd()), 0, 0, n.room.reserve), f.Close())
-	}
-	if err != nil {
-		n.log.Warn("no disk space is held in reserve", "error", err)
-	}
 }
 
 // guestMemory is what all guests use.
@@ -147,7 +131,7 @@ func (n *Node) checkDisk(bytes int64) error {
 
 // checkDiskLocked keeps the floor, and above it room to pause every guest.
 func (n *Node) checkDiskLocked(bytes int64) error {
-	free, _ := hostinfo.Space(n.cfg.Dir)
+	free := hostinfo.ReadSpace(n.cfg.Dir).Free
 	if kept := n.room.floor + n.guestMemory() + n.room.disk; free < kept+bytes || n.room.squeezed.Load() {
 		return fault.New(fault.HostCapacity, "the host's disk is too full: it has %d MiB free, keeps %d MiB for checkpoints and as a floor, "+
 			"and this needs %d MiB; free some space or delete sandboxes", free>>20, kept>>20, bytes>>20)
@@ -155,13 +139,12 @@ func (n *Node) checkDiskLocked(bytes int64) error {
 	return nil
 }
 
-// admitCheckpoint makes room for a pause, which may use most of the floor.
+// admitCheckpoint makes room for a pause, which may use the floor and the reserve.
 func (n *Node) admitCheckpoint(inst *instance) (release func(), err error) {
 	need := inst.spec.Cgroup.Memory()
 	return n.room.promise(0, need, func() error {
-		if free, _ := hostinfo.Space(n.cfg.Dir); free-n.room.disk < need+n.room.reserve/4 {
-			return fault.New(fault.HostCapacity, "the host's disk is too full: it has %d MiB free and the checkpoint needs %d MiB; "+
-				"free some space or delete sandboxes", free>>20, need>>20)
+		if !n.dip(n.room.disk + need + elbowRoom) {
+			return fault.New(fault.HostCapacity, "the host's disk is too full for a checkpoint of %d MiB; free some space or delete sandboxes", need>>20)
 		}
 		return nil
 	})

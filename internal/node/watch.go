@@ -2,14 +2,11 @@ package node
 
 import (
 	"context"
-	"os"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/torpor-sandbox/torpor/internal/agentrpc"
-	"github.com/torpor-sandbox/torpor/internal/hostinfo"
-	"github.com/torpor-sandbox/torpor/internal/sparse"
 )
 
 const (
@@ -20,18 +17,17 @@ const (
 	fillRate = 2 << 30
 	// busyShare of a core counts as use. Timers of idle programs stay under it.
 	busyShare = 0.02
-	// squeezeAllowance is how much a squeezed guest's image may still grow. Only
-	// writes into blocks that it holds already get past a squeeze.
-	squeezeAllowance = 64 << 20
 )
 
 // meter is the watcher's notes on one guest.
 type meter struct {
 	reclaiming atomic.Bool
-	// The next two are the watcher's alone.
+	// The next three are the watcher's alone.
 	nextLook time.Time
 	// diskAllowed is the size that the image may reach; zero unless squeezed.
 	diskAllowed int64
+	// flushed is set once a squeezed guest's writes have been sent to the disk.
+	flushed bool
 
 	cpuMu   sync.Mutex
 	cpuTime time.Duration
@@ -110,62 +106,6 @@ func (n *Node) reclaim(inst *instance) {
 				break
 			}
 		}
-	}
-}
-
-// watchDisk squeezes the guests' disks while the host's is under its floor.
-func (n *Node) watchDisk(instances []*instance) {
-	free, _ := hostinfo.Space(n.cfg.Dir)
-	// What guests have written will need room. It is part of the host's dirty
-	// pages, which are cheaper to count.
-	if free-hostinfo.ReadMemory().Dirty < n.room.floor {
-		for _, inst := range instances {
-			free -= inst.guest.Disk().Unflushed()
-		}
-	}
-	was := n.room.squeezed.Load()
-	squeezed := free < n.room.floor
-	if was && !files(n.cfg.Dir).has(reserveFile) {
-		squeezed = free < n.room.floor+n.room.reserve*5/4
-	}
-	n.room.squeezed.Store(squeezed)
-	for _, inst := range instances {
-		n.squeeze(inst, squeezed)
-	}
-	switch {
-	case squeezed && !was:
-		n.log.Warn("the host's disk is nearly full; sandboxes see their own disks as full until there is room", "free_mib", free>>20)
-	case was && !squeezed:
-		n.layReserve()
-	}
-	// The reserve is kept while whatever fills the disk would only take it too.
-	if free < n.room.reserve/8 {
-		_ = os.Truncate(n.path(reserveFile), 0)
-		_ = os.Remove(n.path(reserveFile))
-	}
-}
-
-func (n *Node) squeeze(inst *instance, on bool) {
-	sb, m := inst.owner.Load(), &inst.meter
-	if sb == nil || (!on && m.diskAllowed == 0) {
-		return
-	}
-	disk := inst.guest.Disk()
-	size, _ := sparse.Allocated(sb.path(diskFile))
-	switch {
-	case !on:
-		m.diskAllowed = 0
-		_ = disk.Squeeze(false)
-	case m.diskAllowed == 0:
-		if err := disk.Squeeze(true); err != nil {
-			n.log.Error("protecting a sandbox from a full disk", "sandbox", sb.id, "error", err)
-		}
-		m.diskAllowed = size + disk.Unflushed() + squeezeAllowance
-		// What it has written gets its place now, while some room is left.
-		n.tasks.Go(func() { _ = disk.Sync() })
-	case size > m.diskAllowed:
-		m.diskAllowed = size + squeezeAllowance
-		n.announce(sb.id, Overran)
 	}
 }
 

@@ -8,11 +8,14 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/torpor-sandbox/torpor/internal/fault"
 )
 
 const (
@@ -94,6 +97,8 @@ func (g *guest) started(ctx context.Context) bool {
 	return err == nil && json.Unmarshal(out, &state) == nil && state.Status == "running"
 }
 
+var deletedFile = regexp.MustCompile(`gofer\.dentry\("(.*)"\)\.(?:beforeSave: dead|prepareSaveDead: only)`)
+
 // explain replaces a bare exit status with the first line of runsc's last message.
 func (g *guest) explain(exit error) error {
 	text, _ := os.ReadFile(g.path(errorFile))
@@ -104,7 +109,10 @@ func (g *guest) explain(exit error) error {
 		_ = json.Unmarshal([]byte(line), &entry)
 	}
 	message, _, _ := strings.Cut(entry.Msg, "\n")
-	switch {
+	switch unsaved := deletedFile.FindStringSubmatch(message); {
+	case unsaved != nil:
+		return fault.New(fault.Conflict, "a process has the deleted FIFO or special file /%.200s open, which gVisor cannot save; "+
+			"end that process, or have it close the file", unsaved[1])
 	case message == "":
 		return fmt.Errorf("gVisor: %w", exit)
 	case strings.Contains(entry.Msg, unix.ENOSPC.Error()):
