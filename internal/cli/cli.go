@@ -13,6 +13,7 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
@@ -52,6 +53,12 @@ func Main(host ...*cobra.Command) int {
 		return int(code)
 	}
 	if sig, ok := errors.AsType[interrupted](err); ok {
+		if sig == interrupted(syscall.SIGINT) {
+			// A shell breaks out of a loop only if its child dies of the signal.
+			signal.Reset(syscall.SIGINT)
+			_ = syscall.Kill(os.Getpid(), syscall.SIGINT)
+			time.Sleep(time.Second)
+		}
 		return sig.code()
 	}
 	warn(cmd, "%v", explain(err))
@@ -71,13 +78,7 @@ func newRoot(host []*cobra.Command) *cobra.Command {
   torpor create dev
   torpor shell dev`,
 		SilenceUsage: true, SilenceErrors: true, SuggestionsMinimumDistance: 2,
-		Args: cobra.ArbitraryArgs,
-		RunE: func(cmd *cobra.Command, args []string) error {
-			if len(args) == 0 {
-				return cmd.Help()
-			}
-			return unknownCommand(cmd, args[0])
-		},
+		Args: cobra.ArbitraryArgs, RunE: needSubcommand,
 	}
 	flags := root.PersistentFlags()
 	flags.String("url", "", "`URL` of the server (TORPOR_URL, with its key in TORPOR_API_KEY)")
@@ -107,7 +108,35 @@ func newRoot(host []*cobra.Command) *cobra.Command {
 			root.AddCommand(cmd)
 		}
 	}
+	refuseUnknownTopics(root)
 	return root
+}
+
+func needSubcommand(cmd *cobra.Command, args []string) error {
+	if len(args) == 0 {
+		return cmd.Help()
+	}
+	return unknownCommand(cmd, args[0])
+}
+
+// refuseUnknownTopics mends cobra's own commands, which answer a typo with help and success.
+func refuseUnknownTopics(root *cobra.Command) {
+	root.InitDefaultHelpCmd()
+	root.InitDefaultCompletionCmd()
+	for _, cmd := range root.Commands() {
+		switch cmd.Name() {
+		case "completion":
+			cmd.Args, cmd.RunE, cmd.SuggestionsMinimumDistance = cobra.ArbitraryArgs, needSubcommand, 2
+			cmd.Example = "  source <(torpor completion bash)"
+		case "help":
+			cmd.Args = func(_ *cobra.Command, args []string) error {
+				if topic, _, _ := root.Find(args); topic == root && len(args) > 0 {
+					return unknownCommand(root, args[0])
+				}
+				return nil
+			}
+		}
+	}
 }
 
 // exitCode is an error that ends the program with that code and no message.

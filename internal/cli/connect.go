@@ -173,9 +173,9 @@ func explain(err error) error {
 		return err
 	}
 	if os.Getenv(keyVariable) == "" {
-		return fmt.Errorf("%w\nThe server reads %s when it starts; restart it if that file has changed", err, local.KeyFile)
+		return fmt.Errorf("the server refuses the key in its %s, which it reads when it starts; restart it", local.KeyFile)
 	}
-	return fmt.Errorf("%w\n%s must hold the content of %s in this server's data directory; on its host, unset it", err, keyVariable, local.KeyFile)
+	return fmt.Errorf("the server refuses %s\nSet it to the content of %s in the server's data directory, or on the server's host unset it", keyVariable, local.KeyFile)
 }
 
 // connectTo connects and finds one sandbox.

@@ -186,6 +186,7 @@ func copyOne(ctx context.Context, cmd *cobra.Command, source, target place) (cop
 		if content.Archive {
 			return copyResult{}, fmt.Errorf("%s is a directory, which comes as a tar; redirect the output or name a target", source.typed)
 		}
+		// Progress would be drawn over it.
 		_, err := io.Copy(cmd.OutOrStdout(), content)
 		return copyResult{}, err
 	}
@@ -213,6 +214,9 @@ func copyOne(ctx context.Context, cmd *cobra.Command, source, target place) (cop
 	}
 	if err != nil {
 		err = fmt.Errorf("copying %s to %s: %w", source.typed, target.typed, localCause(err))
+		if into && source.path == "-" {
+			err = fmt.Errorf("%w\nA directory takes a tar from standard input; for other input, name the file to write", err)
+		}
 	}
 	return copyResult{Source: source.typed, Path: to, Bytes: p.done.Load()}, err
 }

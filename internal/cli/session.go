@@ -52,6 +52,8 @@ type session struct {
 	keys     detachKeys
 	// signals is nil unless the caller is already catching them.
 	signals <-chan os.Signal
+	// interrupts counts the times that Ctrl-C was passed on.
+	interrupts int
 }
 
 // catchSignals keeps signals from ending the program, until stop.
@@ -67,7 +69,7 @@ func catchSignals() (_ <-chan os.Signal, stop func()) {
 }
 
 // follow relays until the process ends or the CLI leaves it, and returns the exit code.
-func (s session) follow() error {
+func (s *session) follow() error {
 	if s.signals == nil {
 		signals, stop := catchSignals()
 		defer stop()
@@ -94,16 +96,19 @@ func (s session) follow() error {
 	if err := out.finish(exit); err != nil || exit.Code == 0 {
 		return err
 	}
+	if sigint := interrupted(syscall.SIGINT); s.interrupts > 0 && exit.Code == sigint.code() {
+		return sigint
+	}
 	return exitCode(exit.Code)
 }
 
-func (s session) tellLeft() {
+func (s *session) tellLeft() {
 	if s.role != soleOwner {
 		warn(s.cmd, "the process runs on; return to it with: torpor attach %s %s", shortID(s.sandbox.ID), s.stream.ProcessID)
 	}
 }
 
-func (s session) relay(out outputs) (exit client.Exit, err error) {
+func (s *session) relay(out outputs) (exit client.Exit, err error) {
 	defer s.stream.Close()
 	if s.terminal && isTerminal(s.input) {
 		restore, rawErr := takeTerminal(s.stream, s.keys)
@@ -126,7 +131,7 @@ func (s session) relay(out outputs) (exit client.Exit, err error) {
 	}()
 	var giveUp <-chan time.Time
 	var stopped error
-	for interrupts := 0; ; {
+	for {
 		select {
 		case end := <-ended:
 			return end.exit, end.err
@@ -135,10 +140,10 @@ func (s session) relay(out outputs) (exit client.Exit, err error) {
 		case sig := <-s.signals:
 			stopped = interruptedBy(sig)
 			if sig == syscall.SIGINT {
-				interrupts++
+				s.interrupts++
 			}
 			leave := (sig == syscall.SIGHUP && s.role != soleOwner) || (sig == syscall.SIGTERM && s.role == visitor)
-			if leave || giveUp != nil || interrupts == maxInterrupts {
+			if leave || giveUp != nil || s.interrupts == maxInterrupts {
 				return exit, stopped
 			}
 			go s.send(signalNames[sig.(syscall.Signal)])
@@ -150,7 +155,7 @@ func (s session) relay(out outputs) (exit client.Exit, err error) {
 }
 
 // send goes around the stream, where unread input may be in the way.
-func (s session) send(name string) {
+func (s *session) send(name string) {
 	ctx, cancel := context.WithTimeout(s.cmd.Context(), signalGrace)
 	defer cancel()
 	if client.Code(s.sandbox.Signal(ctx, s.stream.ProcessID, name)) == "not_found" {
@@ -159,7 +164,7 @@ func (s session) send(name string) {
 	}
 }
 
-func (s session) copyInput() {
+func (s *session) copyInput() {
 	if s.input != nil {
 		// A background job that reads its terminal then gets an error, and is not stopped.
 		signal.Ignore(syscall.SIGTTIN)
