@@ -2,6 +2,7 @@ package cli
 
 import (
 	"io"
+	"log"
 	"net/http"
 	"net/http/httptest"
 	"net/http/httputil"
@@ -58,7 +59,7 @@ func testCopy(u user) {
 func (u user) halfway(then func(*http.Request)) user {
 	target, _ := url.Parse(u.server.URL)
 	proxy := httputil.NewSingleHostReverseProxy(target)
-	proxy.FlushInterval = -1
+	proxy.FlushInterval, proxy.ErrorLog = -1, log.New(u.Output(), "", 0)
 	proxy.ModifyResponse = func(resp *http.Response) error {
 		if resp.Request.URL.Path == "/files" {
 			resp.Body = struct {

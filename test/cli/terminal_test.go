@@ -61,7 +61,7 @@ func (t *terminal) endsRestored(code int) {
 func testShell(u user) {
 	u.ok("create", "dev")
 	t := u.onTerminal("shell", "dev")
-	t.await("/home/user")
+	t.await("# ")
 	t.press("kept=$((6 * 7)); stty size\r")
 	t.await("30 100")
 	t.resize(40, 120)
