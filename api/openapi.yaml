@@ -225,6 +225,26 @@ paths:
       responses:
         "200": {description: The lineage, content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/LineageEntry"}}}}}
         default: {$ref: "#/components/responses/Error"}
+  /diff:
+    get:
+      operationId: diff
+      summary: List how the files of one sandbox or snapshot differ from those of another
+      description: |
+        Neither side is woken or changed. Times are not compared, and what Torpor itself writes into a sandbox is left out.
+        A directory comes before its contents, and names are in byte order.
+      parameters:
+        - {name: from, in: query, required: true, description: The id of a sandbox or snapshot., schema: {type: string}}
+        - {name: to, in: query, required: true, description: The id of a sandbox or snapshot., schema: {type: string}}
+        - {name: path, in: query, description: Compare only what is at or under one of these absolute paths., schema: {type: array, maxItems: 100, items: {type: string}}}
+        - name: exclude
+          in: query
+          description: Leave out what is at or under a match. A pattern that starts with a slash matches from the root, and any other at any depth.
+          schema: {type: array, maxItems: 100, items: {type: string, example: node_modules}}
+        - {name: patch, in: query, description: Include patches of text files., schema: {type: boolean}}
+        - {name: limit, in: query, description: The most changes to list., schema: {type: integer, minimum: 1, maximum: 100000, default: 10000}}
+      responses:
+        "200": {description: The differences, content: {application/json: {schema: {$ref: "#/components/schemas/Diff"}}}}
+        default: {$ref: "#/components/responses/Error"}
 
   /exec:
     parameters: [$ref: "#/components/parameters/SandboxHeader"]
@@ -656,6 +676,43 @@ components:
         status: {type: string, description: "Its status, or `deleted`."}
         parent_id: {type: string}
         created_at: *time
+    Diff:
+      type: object
+      required: [changes, truncated]
+      additionalProperties: false
+      properties:
+        changes: {type: array, items: {$ref: "#/components/schemas/Change"}}
+        truncated: {type: boolean, description: "A limit was reached, so changes or patches are missing."}
+        truncated_reason: {type: string}
+        unmatched_paths: {type: array, items: {type: string}, description: The paths asked for that neither side has.}
+    ChangeKind: {type: string, enum: [added, changed, removed]}
+    PatchOmitted:
+      type: string
+      enum: [binary, large, limit]
+      description: Why a file has no patch. It is not UTF-8 text, it is over 1 MiB, or the diff already has 16 MiB of patches.
+    Change:
+      type: object
+      required: [path, kind]
+      additionalProperties: false
+      properties:
+        path: {type: string, description: "Absolute. One that is not printable UTF-8, or has a quote or a backslash, is in double quotes with C escapes."}
+        kind: {$ref: "#/components/schemas/ChangeKind"}
+        aspects: {type: array, items: {type: string}, description: "What changed: `type` alone, or any of `content`, `target`, `mode` and `owner`."}
+        from: {$ref: "#/components/schemas/FileState"}
+        to: {$ref: "#/components/schemas/FileState"}
+        patch: {type: string, description: "In git's format, relative to the root. Directories, owners and modes other than the owner's execute bit have none."}
+        patch_omitted: {$ref: "#/components/schemas/PatchOmitted"}
+    FileState:
+      type: object
+      required: [type, size, mode, uid, gid]
+      additionalProperties: false
+      properties:
+        type: {type: string, description: "file, directory, symlink or other."}
+        size: {type: integer, format: int64, description: Zero unless it is a file.}
+        mode: {type: string, description: Permissions in octal.}
+        uid: {type: integer}
+        gid: {type: integer}
+        target: {type: string, description: "Where a symbolic link points, quoted like a path."}
     TerminalSize:
       type: object
       required: [cols, rows]

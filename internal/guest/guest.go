@@ -97,6 +97,10 @@ func (a *agent) routes() *agentrpc.Server {
 	agentrpc.Mkdir.Handle(s, mkdir)
 	agentrpc.Move.Handle(s, move)
 	agentrpc.Remove.Handle(s, remove)
+
+	agentrpc.Scan.Handle(s, new(scanner).scan)
+	agentrpc.Sum.HandleData(s, sumPieces)
+	agentrpc.Read.HandleData(s, readPieces)
 	return s
 }
 

@@ -25,15 +25,16 @@ type handler func(w http.ResponseWriter, r *http.Request) error
 type insideHandler func(w http.ResponseWriter, r *http.Request, s *control.Session) error
 
 type server struct {
-	control *control.Control
-	keyHash [sha256.Size]byte
-	log     *slog.Logger
-	mux     *http.ServeMux
+	control   *control.Control
+	transfers *control.Transfers
+	keyHash   [sha256.Size]byte
+	log       *slog.Logger
+	mux       *http.ServeMux
 }
 
 // New returns the API. key is the operator's.
 func New(c *control.Control, key string, log *slog.Logger) http.Handler {
-	h := &server{control: c, keyHash: sha256.Sum256([]byte(key)), log: log, mux: http.NewServeMux()}
+	h := &server{control: c, transfers: control.NewTransfers(c), keyHash: sha256.Sum256([]byte(key)), log: log, mux: http.NewServeMux()}
 	for pattern, fn := range map[string]handler{
 		"GET /health":       h.health,
 		"GET /openapi.yaml": openAPI,
@@ -62,6 +63,7 @@ func New(c *control.Control, key string, log *slog.Logger) http.Handler {
 		"PATCH /snapshots/{id}":            h.renameSnapshot,
 		"DELETE /snapshots/{id}":           h.deleteSnapshot,
 		"GET /lineage":                     h.lineage,
+		"GET /diff":                        h.diff,
 	} {
 		h.handle(pattern, h.keyed(fn))
 	}
