@@ -45,7 +45,7 @@ func under(file, dir string) bool {
 
 // chooses reports whether a file that is not excluded is to be compared.
 func (f Filter) chooses(file string) bool {
-	return f.paths == nil || slices.ContainsFunc(f.paths, func(p string) bool { return p == file || under(file, p) })
+	return len(f.paths) == 0 || slices.ContainsFunc(f.paths, func(p string) bool { return p == file || under(file, p) })
 }
 
 // leadsOn reports whether one of the paths lies under dir.
