@@ -36,7 +36,7 @@ func diffCommand() *cobra.Command {
 		RunE: func(cmd *cobra.Command, args []string) error {
 			for _, p := range args[2:] {
 				if !path.IsAbs(p) {
-					p = path.Join("/home/user", p)
+					p = path.Join(sandboxHome, p)
 				}
 				opts.Paths = append(opts.Paths, p)
 			}

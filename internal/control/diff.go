@@ -48,7 +48,7 @@ func (t *Transfers) Diff(ctx context.Context, req DiffRequest) (result api.Diff,
 			}
 			defer sides[i].Discard()
 		}
-		pair, err := t.pair(ctx, sides[0], sides[1])
+		pair, err := t.pair(ctx, sides[0], sides[1], paths)
 		if err == nil {
 			result, err = pair.Diff(ctx, opts)
 		}

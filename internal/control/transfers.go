@@ -3,6 +3,8 @@ package control
 import (
 	"context"
 	"errors"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/torpor-sandbox/torpor/internal/db"
@@ -17,8 +19,6 @@ const (
 	maxAtOnce = 4
 	// queueLimit is how long one waits for its turn.
 	queueLimit = 20 * time.Second
-	// maxTemplates are remembered, at a few MiB each.
-	maxTemplates = 4
 )
 
 // Transfers does the work that reads or writes whole sandboxes in throwaway
@@ -31,14 +31,13 @@ type Transfers struct {
 
 	// surveying is a lock that a caller can give up on.
 	surveying chan struct{}
-	templates map[string]*treediff.Template
 }
 
 // NewTransfers returns the one Transfers that a control plane should have.
 func NewTransfers(c *Control) *Transfers {
 	return &Transfers{
 		c: c, diffs: make(chan struct{}, maxAtOnce), exports: make(chan struct{}, maxAtOnce), imports: make(chan struct{}, maxAtOnce),
-		surveying: make(chan struct{}, 1), templates: map[string]*treediff.Template{},
+		surveying: make(chan struct{}, 1),
 	}
 }
 
@@ -85,7 +84,7 @@ func (t *Transfers) template(ctx context.Context, shape node.Shape) (*treediff.T
 	case <-ctx.Done():
 		return nil, context.Cause(ctx)
 	}
-	if known := t.templates[shape.Image]; known != nil {
+	if known := treediff.LoadTemplate(t.c.node.Survey(shape.Image)); known != nil {
 		return known, nil
 	}
 	blank, err := t.c.node.Blank(shape)
@@ -101,16 +100,18 @@ func (t *Transfers) template(ctx context.Context, shape node.Shape) (*treediff.T
 	if err != nil {
 		return nil, err
 	}
-	if len(t.templates) == maxTemplates {
-		clear(t.templates)
+	if err := t.c.node.KeepSurvey(shape.Image, template.Bytes()); err != nil {
+		t.c.log.Warn("the survey of a template is not kept, so the next diff repeats it", "error", err)
 	}
-	t.templates[shape.Image] = template
 	return template, nil
 }
 
-// pair boots a throwaway guest on each of two copies.
-func (t *Transfers) pair(ctx context.Context, from, to *node.Copy) (p treediff.Pair, err error) {
-	if from.Shape.Image == to.Shape.Image {
+// pair boots a throwaway guest on each of two copies, to compare them under
+// paths, or everywhere if there are none.
+func (t *Transfers) pair(ctx context.Context, from, to *node.Copy, paths []string) (p treediff.Pair, err error) {
+	// Outside /usr a template has so little that hashing it beats a survey.
+	inBulk := func(path string) bool { return path == "/" || strings.HasPrefix(path+"/", "/usr/") }
+	if from.Shape.Image == to.Shape.Image && (len(paths) == 0 || slices.ContainsFunc(paths, inBulk)) {
 		if p.Template, err = t.template(ctx, to.Shape); err != nil {
 			return p, err
 		}

@@ -85,7 +85,7 @@ func (c *Copy) Boot(ctx context.Context) (agentrpc.Caller, error) {
 
 func (c *Copy) boot(ctx context.Context) error {
 	n, shape := c.node, c.Shape
-	shape.VCPU, shape.MemoryMiB = 1, throwawayMiB
+	shape.VCPU, shape.MemoryMiB = 2, throwawayMiB
 	e, err := n.engine(shape.Engine)
 	if err != nil {
 		return err

@@ -7,7 +7,6 @@ import (
 	"context"
 	"crypto/sha256"
 	"errors"
-	"path"
 	"sync"
 
 	"github.com/torpor-sandbox/torpor/internal/agentrpc"
@@ -100,49 +99,4 @@ func both[T any](fn func(side int) (T, error)) (results [2]T, _ error) {
 	results[1], second = fn(1)
 	wg.Wait()
 	return results, errors.Join(first, second)
-}
-
-// A mark is what a template's file keeps for as long as a sandbox leaves it
-// alone. No guest can set a ctime, and the overlay gives a new one to whatever
-// is written, renamed or linked, and to every directory above it.
-type mark struct {
-	name    string
-	size    int64
-	changed [2]int64
-}
-
-func (f *File) mark() mark { return mark{string(f.Name), f.Size, f.Changed} }
-
-// Template knows the files of a template's image, so that those which two
-// sandboxes have left alone need not be read. A nil Template knows none.
-type Template struct {
-	// unique is false for a mark that several files share. Such a mark proves
-	// nothing, since renaming a directory moves its files without touching them.
-	unique map[mark]bool
-}
-
-// Survey learns a template from a guest whose own disk is blank.
-func Survey(ctx context.Context, blank agentrpc.Caller) (*Template, error) {
-	t := &Template{unique: map[mark]bool{}}
-	seen := 0
-	for dirs := []string{"/"}; len(dirs) > 0; dirs = dirs[1:] {
-		files, err := list(ctx, blank, dirs[0], maxListed-seen)
-		if err != nil {
-			return nil, err
-		}
-		seen += len(files)
-		for _, f := range files {
-			_, shared := t.unique[f.mark()]
-			t.unique[f.mark()] = !shared
-			if f.is(typeDir) {
-				dirs = append(dirs, path.Join(dirs[0], string(f.Name)))
-			}
-		}
-	}
-	return t, nil
-}
-
-// same reports whether a and b are one untouched file or directory of the template.
-func (t *Template) same(a, b *File) bool {
-	return t != nil && a != nil && b != nil && a.Mode == b.Mode && a.mark() == b.mark() && t.unique[a.mark()]
 }
