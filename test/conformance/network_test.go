@@ -78,11 +78,7 @@ except OSError as e:
 		d.hear("connected")
 		testserver.Must(t, box.Sleep(t.Context(), depth))
 		box.Expect("curl -sS http://"+address+":$PORT/hello", "hello")
-		// gVisor ends the connections of a restored guest itself, with no error.
-		how, err := d.lines.ReadString('\n')
-		if how != "ConnectionResetError\n" && (how != "EOF\n" || depth != api.SleepDisk) {
-			t.Errorf("after a pause to %s the connection gave %q, %v", depth, how, err)
-		}
+		d.hear("ConnectionResetError")
 		d.end(client.Exit{})
 	}
 	forks, err := box.Fork(t.Context(), api.ForkRequest{})
