@@ -93,10 +93,10 @@ func (o *output) finish(exit agentrpc.Exit) {
 	o.changed.Broadcast()
 }
 
-func (o *output) open(offset int64) *cursor {
+func (o *output) open() *cursor {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	c := &cursor{out: o, offset: offset}
+	c := &cursor{out: o}
 	o.cursors[c] = struct{}{}
 	return c
 }
@@ -174,7 +174,7 @@ func (a *agent) output(args agentrpc.OutputArgs, _ []byte) (agentrpc.OutputResul
 		if err != nil {
 			return nil, err
 		}
-		return p.out.open(0), nil
+		return p.out.open(), nil
 	})
 	if err != nil {
 		return agentrpc.OutputResult{}, nil, err

@@ -55,7 +55,7 @@ func TestReadersMissNothingThoughRepliesAreLost(t *testing.T) {
 		writes, whole := drawWrites(t)
 		o := newOutput()
 		// The writer must not wait for a reader that has left.
-		c, leaver := o.open(0), o.open(0)
+		c, leaver := o.open(), o.open()
 		go writeAll(o, writes)
 		go leaver.release()
 		var got transcript
@@ -82,7 +82,7 @@ func TestUnreadOutputKeepsABoundedTail(t *testing.T) {
 		writes, whole := drawWrites(t)
 		o := newOutput()
 		writeAll(o, writes)
-		c, offset := o.open(0), int64(0)
+		c, offset := o.open(), int64(0)
 		var got transcript
 		for ended := false; !ended; {
 			result, data := c.read(offset, 0)

@@ -34,7 +34,7 @@ func (a *agent) start(args agentrpc.StartArgs) (agentrpc.Process, error) {
 		died: make(chan unix.WaitStatus, 1),
 	}
 	if args.Hold != "" {
-		if _, err := holdOf(a, args.Hold, func() (*cursor, error) { return p.out.open(0), nil }); err != nil {
+		if _, err := holdOf(a, args.Hold, func() (*cursor, error) { return p.out.open(), nil }); err != nil {
 			return agentrpc.Process{}, err
 		}
 	}

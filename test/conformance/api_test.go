@@ -92,7 +92,7 @@ func apiBodies(t *testing.T, s *testserver.Server, box *testserver.Box) {
 	w, patch := wireKey(t, s), "PATCH /sandboxes/"+box.ID
 	for body, word := range map[string]string{
 		``: "name", `null`: "name", `[]`: "an object", `{"name":`: "not valid JSON", `{"name":"a"} {}`: "one JSON object",
-		`{"name":7}`: "name must be a string", `{"name":"a","nmae":1}`: `"nmae"`, `{"name":"a","metadata":{"k":1}}`: "must be a string",
+		`{"name":7}`: "name must be a string", `{"name":"a","flavor":1}`: `"flavor"`, `{"name":"a","metadata":{"k":1}}`: "must be a string",
 		`{"name":"a","timeout_seconds":1.5}`: "timeout_seconds must be a whole number", `{"name":"a","timeout_seconds":"9"}`: "timeout_seconds must be a whole number",
 	} {
 		w.refused(400, "POST /sandboxes", body, word)
