@@ -73,3 +73,6 @@ func createKey(path string) error {
 	}
 	return durable.Sync(dir)
 }
+
+// HasKey reports whether the store was opened with key.
+func (s *Store) HasKey(key Key) bool { return s.key == key }

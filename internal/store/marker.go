@@ -45,6 +45,10 @@ func (s *Store) Probe(ctx context.Context) error {
 	return err
 }
 
+// Expect says that the store exists already. If its location is empty, as the
+// mount point of an absent disk is, that is then an outage and not a new store.
+func (s *Store) Expect() { s.seen.Store(true) }
+
 // identify returns nil if the store is this key's, and whether its marker says so.
 func (s *Store) identify(ctx context.Context) (marked bool, err error) {
 	seen := s.seen.Load()
@@ -65,7 +69,7 @@ func (s *Store) identify(ctx context.Context) (marked bool, err error) {
 	case len(names) > 0:
 		return false, ErrWrongKey
 	case seen && errors.Is(lost, backend.ErrMissing):
-		return false, fmt.Errorf("%w: its location has become empty; mount it again, or restart to begin a new store there", ErrUnavailable)
+		return false, fmt.Errorf("%w: its location has become empty; mount it again, or delete what was sunk there and restart to begin a new store", ErrUnavailable)
 	}
 	return false, ErrNoStore
 }

@@ -49,15 +49,25 @@ type FileInfo struct {
 
 // Open returns the store at a directory path, a file:// URL or an s3:// URL.
 // It touches neither disk nor network, so it succeeds during an outage.
-func Open(location string, key Key) (*Store, error) {
+func Open(location string, key Key) (*Store, error) { return OpenWith(location, key, nil) }
+
+// OpenWith is Open with a bucket's AWS_ variables taken from env, unless that
+// is empty, in place of the process's own.
+func OpenWith(location string, key Key, env map[string]string) (*Store, error) {
 	if key == (Key{}) {
 		return nil, errors.New("the store key is all zeros; use a random one")
 	}
-	b, err := backend.Open(location, markerObject)
+	b, err := backend.OpenWith(location, markerObject, env)
 	if err != nil {
 		return nil, err
 	}
 	return &Store{backend: b, key: key}, nil
+}
+
+// Resolve returns a location in a form that does not depend on the working
+// directory, and whether it is a directory.
+func Resolve(location string) (resolved string, isDir bool, err error) {
+	return backend.Resolve(location)
 }
 
 // Stat describes a bundle from its manifest alone.
@@ -135,31 +145,15 @@ func (s *Store) Usage(ctx context.Context) (int64, error) {
 // damaged there.
 func Transfer(ctx context.Context, dst, src *Store, name string) error {
 	if dst.key != src.key {
-		return errors.New("a transfer needs both stores to have the same key")
+		return errOtherKey
 	}
-	h := src.pins.newHold()
-	defer h.release()
-	m, err := src.load(ctx, h, name)
-	if err != nil {
-		return src.confirm(ctx, err)
-	}
-	w, err := dst.newWriter(ctx, name)
+	p, err := src.Pin(ctx, name)
 	if err != nil {
 		return err
 	}
-	defer w.close()
-	for _, f := range m.files {
-		err := each(ctx, f.chunks, func(ctx context.Context, c *chunk) error {
-			return w.ensure(ctx, c, func() (backend.Object, error) {
-				_, sealed, err := src.readChunk(ctx, c)
-				return backend.Object{Key: c.id.object(), Data: sealed}, err
-			})
-		})
-		if err != nil {
-			return src.confirm(ctx, blame(err, name, f.name))
-		}
-	}
-	return w.commit(ctx, m)
+	defer p.Close()
+	_, err = p.CopyTo(ctx, dst, name)
+	return err
 }
 
 // readManifest returns a bundle's manifest and its sealed form.

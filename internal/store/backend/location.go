@@ -35,16 +35,36 @@ type location struct {
 // Open returns the backend at a location without touching it. A bucket that
 // is slow to answer is asked for probeKey, a small object that need not exist,
 // to tell a long transfer from an outage.
-func Open(where, probeKey string) (Backend, error) {
-	loc, err := parseLocation(where, os.Getenv)
+func Open(where, probeKey string) (Backend, error) { return OpenWith(where, probeKey, nil) }
+
+// OpenWith is Open with env, unless it is empty, in place of the environment.
+func OpenWith(where, probeKey string, env map[string]string) (Backend, error) {
+	getenv := os.Getenv
+	if len(env) > 0 {
+		getenv = func(name string) string { return env[name] }
+	}
+	loc, err := parseLocation(where, getenv)
 	if err != nil {
 		return nil, fmt.Errorf("store location: %w", err)
 	}
 	if loc.dir == "" {
-		return openBucket(loc, probeKey)
+		return openBucket(loc, probeKey, getenv)
 	}
 	dir, err := filepath.Abs(loc.dir)
 	return directory(dir), err
+}
+
+// Resolve returns a directory's absolute path or a bucket's URL.
+func Resolve(where string) (resolved string, isDir bool, err error) {
+	loc, err := parseLocation(where, os.Getenv)
+	if err != nil {
+		return "", false, fmt.Errorf("store location: %w", err)
+	}
+	if loc.dir == "" {
+		return strings.TrimSpace(strings.TrimPrefix(where, "\ufeff")), false, nil
+	}
+	dir, err := filepath.Abs(loc.dir)
+	return dir, true, err
 }
 
 // parseLocation never quotes a whole URL, which may hold a secret by mistake.

@@ -52,8 +52,14 @@ type bucket struct {
 	doomed map[string]time.Time
 }
 
-func openBucket(loc location, probeKey string) (Backend, error) {
-	providers := []credentials.Provider{&credentials.EnvAWS{}, &credentials.FileAWSCredentials{}}
+func openBucket(loc location, probeKey string, getenv func(string) string) (Backend, error) {
+	providers := []credentials.Provider{
+		&credentials.Static{Value: credentials.Value{
+			AccessKeyID: getenv("AWS_ACCESS_KEY_ID"), SecretAccessKey: getenv("AWS_SECRET_ACCESS_KEY"),
+			SessionToken: getenv("AWS_SESSION_TOKEN"), SignerType: credentials.SignatureV4,
+		}},
+		&credentials.FileAWSCredentials{Filename: getenv("AWS_SHARED_CREDENTIALS_FILE"), Profile: getenv("AWS_PROFILE")},
+	}
 	if loc.instanceRole {
 		providers = []credentials.Provider{&credentials.IAM{Client: &http.Client{Timeout: probeAfter}}}
 	}
