@@ -10,7 +10,7 @@ import (
 
 func hostCommands() []*cobra.Command {
 	return []*cobra.Command{{
-		Use: "serve", Short: "Run the server (Linux only)", Aliases: []string{"doctor", "bench"}, DisableFlagParsing: true,
+		Use: "serve", Short: "Run the server (Linux only)", Aliases: []string{"doctor", "bench", "backup", "restore", "fsck", "gc"}, DisableFlagParsing: true,
 		RunE: func(*cobra.Command, []string) error {
 			return errors.New("the server runs on Linux; from here, reach one with TORPOR_URL and TORPOR_API_KEY")
 		},

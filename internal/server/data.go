@@ -1,7 +1,6 @@
 package server
 
 import (
-	"cmp"
 	"crypto/rand"
 	"encoding/base64"
 	"errors"
@@ -17,14 +16,13 @@ import (
 	"github.com/torpor-sandbox/torpor/internal/durable"
 	"github.com/torpor-sandbox/torpor/internal/local"
 	"github.com/torpor-sandbox/torpor/internal/node"
-	"github.com/torpor-sandbox/torpor/internal/store"
 )
 
 // markerFile says that a directory is Torpor's to fill and to tidy, and is
 // locked by whoever is using it.
 const markerFile = "torpor.lock"
 
-// errLocked means that a server is using the data directory.
+// errLocked means that a server, or an operator's command, is using the data directory.
 var errLocked = errors.New("another Torpor server is using")
 
 // lockData makes the data directory if need be, and takes it for this process.
@@ -54,7 +52,7 @@ func lockData(dir string) (unlock func(), err error) {
 	// Unlike flock's, this lock is not shared with a child that is being started.
 	if unix.FcntlFlock(f.Fd(), unix.F_SETLK, &unix.Flock_t{Type: unix.F_WRLCK}) != nil {
 		_ = f.Close()
-		return nil, fmt.Errorf("%w %s; stop it, or choose another directory with --data", errLocked, dir)
+		return nil, fmt.Errorf("%w %s, or a backup, restore or fsck is; stop it, or choose another directory with --data", errLocked, dir)
 	}
 	return func() { _ = f.Close() }, nil
 }
@@ -76,20 +74,15 @@ func adminKey(dir string) (string, error) {
 	}
 	key = "ss_live_" + tail
 	return key, durable.Write(path, 0o600, func(f *os.File) error {
-		// Whoever started the server with sudo can then use the CLI without it.
-		if uid, err := strconv.Atoi(os.Getenv("SUDO_UID")); err == nil {
-			_ = f.Chown(uid, -1)
-		}
+		giveToSudoer(f.Name())
 		_, err := fmt.Fprintln(f, key)
 		return err
 	})
 }
 
-// openStore opens a data directory's store, at location if that is not empty.
-func openStore(dir, location string) (*store.Store, error) {
-	key, err := store.LoadOrCreateKey(filepath.Join(dir, storeKeyFile))
-	if err != nil {
-		return nil, err
+// giveToSudoer lets whoever ran this with sudo read the API key, and so use the CLI, without it.
+func giveToSudoer(path string) {
+	if uid, err := strconv.Atoi(os.Getenv("SUDO_UID")); err == nil {
+		_ = os.Chown(path, uid, -1)
 	}
-	return store.Open(cmp.Or(location, filepath.Join(dir, storeDir)), key)
 }

@@ -45,7 +45,7 @@ type Config struct {
 	Engine string
 	// Cache holds the base template's image, for all servers on the host.
 	Cache string
-	// Store is a directory or an S3 URL. Empty means one inside Data.
+	// Store is a directory or an S3 URL. Empty means the last one used, at first one inside Data.
 	Store string
 	// Build is a directory to use in place of the embedded engine and agent.
 	Build   string
@@ -77,6 +77,9 @@ func Run(ctx context.Context, cfg Config) (err error) {
 		return err
 	}
 	defer unlock()
+	if err := refuseHalfRestored(cfg.Data); err != nil {
+		return err
+	}
 	key, err := adminKey(cfg.Data)
 	if err != nil {
 		return err
@@ -94,10 +97,15 @@ func Run(ctx context.Context, cfg Config) (err error) {
 		}
 		return err
 	}
+	closeAdmin, err := serveAdmin(parts)
+	if err != nil {
+		return errors.Join(err, parts.close())
+	}
 	front.serve(httpapi.New(parts.control, key, cfg.Logger))
 	greet(cfg, front.url, engineName)
 	<-ctx.Done()
 	fmt.Fprintln(cfg.Out, "Saving every sandbox, then stopping.")
+	closeAdmin()
 	return parts.close()
 }
 
@@ -119,15 +127,18 @@ func greet(cfg Config, url, engineName string) {
 
 // parts is what a running server is made of.
 type parts struct {
+	data    string
 	db      *db.DB
 	store   *store.Store
 	node    *node.Node
 	control *control.Control
+	// backingUp is held by the one backup that may run.
+	backingUp sync.Mutex
 }
 
 // open starts the parts.
 func open(ctx context.Context, cfg Config, engineName string) (_ *parts, err error) {
-	p := &parts{}
+	p := &parts{data: cfg.Data}
 	if p.db, err = db.Open(ctx, filepath.Join(cfg.Data, databaseFile)); err != nil {
 		return nil, err
 	}
@@ -136,7 +147,10 @@ func open(ctx context.Context, cfg Config, engineName string) (_ *parts, err err
 			err = errors.Join(err, p.close())
 		}
 	}()
-	if p.store, err = openStore(cfg.Data, cfg.Store); err != nil {
+	if p.store, err = chooseStore(ctx, cfg.Data, cfg.Store, cfg.Logger); err != nil {
+		return nil, err
+	}
+	if err := restartTimersOnce(ctx, cfg.Data, p.db); err != nil {
 		return nil, err
 	}
 	nodeConfig, err := cfg.nodeConfig()
