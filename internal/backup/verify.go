@@ -91,9 +91,9 @@ func verifyGeneration(r *fsck.Report, number int, g *Generation, hurtsOf func(bu
 	if g == nil {
 		return
 	}
-	note := fmt.Sprintf("generation %d, of %s, has %d sandboxes and snapshots", number, g.Time.Format(time.RFC3339), len(g.Items))
+	note := fmt.Sprintf("generation %d, of %s, has sandboxes and snapshots: %d", number, g.Time.Format(time.RFC3339), len(g.Items))
 	if len(g.Problems) > 0 {
-		note += fmt.Sprintf(", and was made with %d problems", len(g.Problems))
+		note += fmt.Sprintf("; problems when it was made: %d", len(g.Problems))
 	}
 	r.Notes = append(r.Notes, note)
 	for _, entry := range g.Items {

@@ -73,7 +73,7 @@ func (v *View) Check(ctx context.Context, shape Shape, wantMemory bool) (found [
 	}
 	if v.pinErr != nil {
 		note("", CostFiles, "it is sunk, but "+v.pinErr.Error()).Useless = true
-		return found, nil
+		return found, nil //nolint:nilerr // That error is the finding.
 	}
 	if !v.Sunk && !v.dir.has(diskFile) {
 		note(diskFile, CostFiles, "it is missing").Useless = true

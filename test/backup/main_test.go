@@ -41,7 +41,7 @@ func (h host) command(args ...string) *exec.Cmd {
 }
 
 // run checks a command's exit code and that it says each of words.
-func (h host) run(code int, args []string, words ...string) string {
+func (h host) run(code int, args []string, words ...string) {
 	h.t.Helper()
 	cmd := h.command(args...)
 	out, _ := cmd.CombinedOutput()
@@ -53,7 +53,6 @@ func (h host) run(code int, args []string, words ...string) string {
 			h.t.Fatalf("%v does not say %q:\n%s", args, word, out)
 		}
 	}
-	return string(out)
 }
 
 func (h host) json(code int, into any, args ...string) {
