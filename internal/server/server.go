@@ -88,7 +88,8 @@ func Run(ctx context.Context, cfg Config) (err error) {
 	if err != nil {
 		return err
 	}
-	defer front.close()
+	closeFront := sync.OnceFunc(front.close)
+	defer closeFront()
 
 	parts, err := open(ctx, cfg, engineName)
 	if err != nil {
@@ -106,7 +107,10 @@ func Run(ctx context.Context, cfg Config) (err error) {
 	<-ctx.Done()
 	fmt.Fprintln(cfg.Out, "Saving every sandbox, then stopping.")
 	closeAdmin()
-	return parts.close()
+	err = parts.stop()
+	// The database outlasts the last request.
+	closeFront()
+	return errors.Join(err, parts.db.Close())
 }
 
 func chooseEngine(name string) (string, error) {
@@ -187,14 +191,17 @@ func open(ctx context.Context, cfg Config, engineName string) (_ *parts, err err
 	return p, nil
 }
 
-func (p *parts) close() (err error) {
+func (p *parts) close() error { return errors.Join(p.stop(), p.db.Close()) }
+
+// stop saves every sandbox and ends its guest.
+func (p *parts) stop() (err error) {
 	if p.control != nil {
 		err = p.control.Close()
 	}
 	if p.node != nil {
 		err = errors.Join(err, p.node.Close())
 	}
-	return errors.Join(err, p.db.Close())
+	return err
 }
 
 func (cfg Config) nodeConfig() (node.Config, error) {
