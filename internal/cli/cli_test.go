@@ -3,6 +3,7 @@ package cli
 import (
 	"bytes"
 	"errors"
+	"flag"
 	"path"
 	"slices"
 	"strings"
@@ -15,6 +16,10 @@ import (
 
 	"github.com/torpor-sandbox/torpor/api"
 )
+
+func init() {
+	_ = flag.Set("rapid.seed", "1") // The command line can still override it.
+}
 
 func TestEveryCommandHasAnExample(t *testing.T) {
 	var check func(*cobra.Command)

@@ -2,6 +2,7 @@ package envfile
 
 import (
 	"encoding/binary"
+	"flag"
 	"maps"
 	"regexp"
 	"strings"
@@ -11,6 +12,10 @@ import (
 
 	"pgregory.net/rapid"
 )
+
+func init() {
+	_ = flag.Set("rapid.seed", "1") // The command line can still override it.
+}
 
 const sample = `# A comment, with a ' and an =.
 PLAIN=one two

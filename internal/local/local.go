@@ -18,7 +18,7 @@ const (
 	DefaultListen = "127.0.0.1:7700"
 )
 
-// KeyFile, in a data directory, holds the operator's API key.
+// KeyFile is the file in a data directory that holds the operator's API key.
 const KeyFile = "admin.key"
 
 const noticeFile = "server.json"
