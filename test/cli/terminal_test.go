@@ -70,7 +70,7 @@ func testShell(u user) {
 	t.press("sh -c 'echo $((1 + 1))asleep; exec sleep 999'\r")
 	t.await("2asleep")
 	t.press("\x03")
-	t.await("^C")
+	testserver.Eventually(u, "the prompt is back", func() bool { return strings.HasSuffix(t.stdout.String(), "# ") })
 	t.press("echo code=$?\r")
 	t.await("code=130")
 	t.press("\x10\x11")
