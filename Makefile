@@ -1,27 +1,27 @@
 export GOTOOLCHAIN := go1.27.3
 export CGO_ENABLED := 0
+export GOFLAGS := -trimpath -buildvcs=false
 # A Go that scripts/setup had to install, and the tools that the tests need.
-export PATH := $(PATH):$(CURDIR)/.cache/go/bin:$(CURDIR)/.cache/seaweedfs/bin:/usr/sbin:/sbin
+export PATH := $(CURDIR)/.cache/go/bin:$(PATH):$(CURDIR)/.cache/seaweedfs/bin:/usr/sbin:/sbin
 
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo -E)
-GO_BUILD := go build -trimpath -buildvcs=false
 LDFLAGS := -s -w -X github.com/torpor-sandbox/torpor/internal/version.Version=$(VERSION)
 
 PAYLOAD := internal/payload/files/build
 HELPERS := $(addprefix $(PAYLOAD)/gvisor-bin/,gvisor-sentry-prewarmer runsc-fd-parking gvisor-proc-umounter)
 GVISOR := $(PAYLOAD)/runsc $(PAYLOAD)/gvisor-bin/gvisor_sentry $(HELPERS)
 # Tests run real sandboxes, so their binaries run as root. They are compiled as the caller.
-GO_TEST := go test -trimpath -count=1 $(if $(SUDO),-exec '$(SUDO) env PATH=$(PATH)')
+GO_TEST := go test -count=1 $(if $(SUDO),-exec '$(SUDO) env PATH=$(PATH)')
 
-.PHONY: run build payload setup setup-test test-build test test-crash lint generate bench clean
+.PHONY: run build payload setup setup-test test-build test test-long test-crash lint generate bench clean
 .DELETE_ON_ERROR:
 
 run: build
 	$(SUDO) bin/torpor serve $(ARGS)
 
 build: payload
-	$(GO_BUILD) -ldflags '$(LDFLAGS)' -o bin/torpor ./cmd/torpor
+	go build -ldflags '$(LDFLAGS)' -o bin/torpor ./cmd/torpor
 	@cp -ru $(PAYLOAD)/runsc $(PAYLOAD)/gvisor-bin bin/
 
 setup:
@@ -31,15 +31,15 @@ setup-test:
 	@scripts/setup test
 
 payload: $(GVISOR) | setup
-	$(GO_BUILD) -ldflags '-s -w' -o $(PAYLOAD)/guest/agent ./cmd/torpor-agent
+	go build -ldflags '-s -w' -o $(PAYLOAD)/guest/agent ./cmd/torpor-agent
 
 # gVisor has a module of its own, so that our dependencies never change its build.
 $(PAYLOAD)/runsc: tools/gvisor/go.mod | setup
 	@echo "Building gVisor. The first time takes a few minutes."
-	cd tools/gvisor && $(GO_BUILD) -ldflags '-s -w' -o $(CURDIR)/$@ gvisor.dev/gvisor/runsc
+	cd tools/gvisor && go build -ldflags '-s -w' -o $(CURDIR)/$@ gvisor.dev/gvisor/runsc
 
 $(PAYLOAD)/gvisor-bin/gvisor_sentry: $(PAYLOAD)/runsc
-	cd tools/gvisor && $(GO_BUILD) -ldflags '-s -w' -o $(CURDIR)/$@ gvisor.dev/gvisor/runsc/cmd/sentry
+	cd tools/gvisor && go build -ldflags '-s -w' -o $(CURDIR)/$@ gvisor.dev/gvisor/runsc/cmd/sentry
 
 source.gvisor-sentry-prewarmer := prewarmer/prewarmer.c
 source.runsc-fd-parking := fdparking/fdparking.c
@@ -51,10 +51,14 @@ $(HELPERS): $(PAYLOAD)/gvisor-bin/gvisor_sentry
 
 # The same server with the hooks that let tests crash it, fail its disk and move its clock.
 test-build: build
-	$(GO_BUILD) -tags failpoints -ldflags '$(LDFLAGS)' -o .cache/torpor-failpoints ./cmd/torpor
+	go build -tags failpoints -ldflags '$(LDFLAGS)' -o .cache/torpor-failpoints ./cmd/torpor
 
 test: setup-test test-build
 	$(GO_TEST) -timeout 25m -p 2 $(TESTFLAGS) ./...
+
+# The conformance suite at full size: 4 GiB guests and 2 GiB files.
+test-long: setup-test test-build
+	TORPOR_TEST_LONG=1 TORPOR_TEST_FILE_MIB=2048 $(GO_TEST) -timeout 2h $(TESTFLAGS) ./test/conformance
 
 # The full crash test. FAULTS and SEED choose the run.
 FAULTS ?= 1000
@@ -74,9 +78,13 @@ $(TOOLS)/oapi-codegen: | setup
 generate: $(TOOLS)/oapi-codegen
 	cd api && $(TOOLS)/oapi-codegen -config oapi-codegen.yaml openapi.yaml
 
-lint: $(TOOLS)/golangci-lint
-	$(TOOLS)/golangci-lint run
+# Besides the linters: the client builds for macOS, and what is generated is current.
+lint: $(TOOLS)/golangci-lint generate
+	git diff --exit-code api/types.gen.go
+	go mod tidy -diff
 	go vet ./...
+	$(TOOLS)/golangci-lint run
+	GOOS=darwin GOARCH=arm64 go build -o /dev/null ./cmd/torpor
 
 clean:
 	rm -rf bin $(PAYLOAD)

@@ -73,7 +73,9 @@ func ReadSpace(dir string) Space {
 	var fs syscall.Statfs_t
 	_ = syscall.Statfs(dir, &fs)
 	unit := int64(fs.Bsize) //nolint:unconvert // It is narrower on macOS.
-	return Space{Total: int64(fs.Blocks) * unit, Free: int64(fs.Bavail) * unit, FreeForRoot: int64(fs.Bfree) * unit}
+	// Ext4 counts as free up to 4096 blocks that it keeps even from root.
+	forRoot := max(int64(fs.Bavail), int64(fs.Bfree)-4096)
+	return Space{Total: int64(fs.Blocks) * unit, Free: int64(fs.Bavail) * unit, FreeForRoot: forRoot * unit}
 }
 
 // TrustedRoots returns the host's bundle of certificates, or nil if it has none

@@ -112,7 +112,7 @@ print(n)'`)
 			box := s.Create(t, api.CreateRequest{MemoryMiB: new(256)})
 			box.Sh("echo kept >file; mount -t tmpfs -o size=4g none /mnt")
 			ts.Eventually(t, "it has restarted", func() bool {
-				_, _ = box.Exec(t.Context(), api.ExecRequest{Command: "mountpoint /mnt && head -c 600M /dev/zero >>/mnt/fill"})
+				_, _ = box.Exec(t.Context(), api.ExecRequest{Command: "mountpoint /mnt && fallocate -l 600M $(mktemp -p /mnt)"})
 				return box.State().LastResume == "disk"
 			})
 			box.Expect("cat file", "kept")

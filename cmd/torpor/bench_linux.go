@@ -1,0 +1,65 @@
+package main
+
+import (
+	"errors"
+	"os"
+	"os/exec"
+	"os/signal"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"github.com/torpor-sandbox/torpor/internal/bench"
+	"github.com/torpor-sandbox/torpor/internal/cli"
+	"github.com/torpor-sandbox/torpor/internal/doctor"
+)
+
+// isolatedVariable marks the copy of this program that has its own mounts.
+const isolatedVariable = "TORPOR_BENCH_ISOLATED"
+
+func benchCommand() *cobra.Command {
+	var cfg bench.Config
+	cmd := &cobra.Command{
+		Use:   "bench",
+		Short: "Measure Torpor on this host, beside bare runsc",
+		Long: "Measure Torpor on this host, beside bare runsc. It needs root, starts servers of its own, and takes\n" +
+			"a few minutes and up to 10 GiB of disk. Run nothing else meanwhile.",
+		Example: "  sudo torpor bench --only create,exec",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if cfg.Samples < 1 || cfg.Samples > 1000 {
+				return errors.New("--samples must be from 1 to 1000")
+			}
+			if err := doctor.Blocker(); err != nil {
+				return err
+			}
+			ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
+			defer stop()
+			if os.Getenv(isolatedVariable) == "" {
+				self, err := os.Executable()
+				if err != nil {
+					return err
+				}
+				child := exec.CommandContext(ctx, self, os.Args[1:]...)
+				child.Env, child.Stdout, child.Stderr = append(os.Environ(), isolatedVariable+"=1"), os.Stdout, os.Stderr
+				child.SysProcAttr = &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNS}
+				child.Cancel = func() error { return child.Process.Signal(syscall.SIGTERM) }
+				if err = child.Run(); child.ProcessState != nil {
+					os.Exit(child.ProcessState.ExitCode()) // It has said why.
+				}
+				return err
+			}
+			cfg.Progress = cmd.ErrOrStderr()
+			report, err := bench.Run(ctx, cfg)
+			if err != nil {
+				return err
+			}
+			return cli.Print(cmd, report, func() { report.WriteTable(cmd.OutOrStdout()) })
+		},
+	}
+	cmd.Flags().StringVar(&cfg.Dir, "dir", "/var/tmp", "`directory` on the file system to measure")
+	cmd.Flags().IntVar(&cfg.Samples, "samples", 15, "samples for each median")
+	cmd.Flags().StringSliceVar(&cfg.Only, "only", nil, "`measures` to take, of: "+strings.Join(bench.Names(), ", "))
+	return cmd
+}

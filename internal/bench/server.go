@@ -1,0 +1,119 @@
+package bench
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/torpor-sandbox/torpor/api"
+	"github.com/torpor-sandbox/torpor/client"
+	"github.com/torpor-sandbox/torpor/internal/local"
+)
+
+// poolSize is a server's default.
+const poolSize = 4
+
+// server is a torpor serve process that lasts for one measure.
+type server struct {
+	*client.Client
+	rig  *rig
+	data string
+	pid  int
+}
+
+// serve starts a server with its data under dir. Apart from args and its
+// address it has the default settings.
+func (r *rig) serve(dir string, args ...string) *server {
+	s := &server{rig: r, data: filepath.Join(dir, "data")}
+	cmd := exec.Command(get(os.Executable()), append([]string{"serve", "--data", s.data, "--listen", "127.0.0.1:0"}, args...)...)
+	// The operator's own store and limits are no part of this.
+	cmd.Env = slices.DeleteFunc(os.Environ(), func(v string) bool {
+		return strings.HasPrefix(v, "TORPOR_") && !strings.HasPrefix(v, "TORPOR_CACHE=")
+	})
+	var log bytes.Buffer
+	cmd.Stdout, cmd.Stderr = &log, &log
+	must(cmd.Start())
+	s.pid = cmd.Process.Pid
+	exited := make(chan struct{})
+	go func() {
+		_ = cmd.Wait()
+		close(exited)
+	}()
+	r.later(func() {
+		if s.Client != nil {
+			all, _, _ := s.List(context.Background(), client.ListOptions{})
+			for _, box := range all {
+				_ = s.Sandbox(box.ID).Delete(context.Background())
+			}
+		}
+		_ = cmd.Process.Signal(syscall.SIGTERM)
+		<-exited
+	})
+	r.await(func() bool {
+		select {
+		case <-exited:
+			must(fmt.Errorf("the server exited: %s", &log))
+		default:
+		}
+		for _, notice := range local.Servers() {
+			if key, err := local.ReadKey(s.data); err == nil && notice.PID == s.pid {
+				s.Client = get(client.New(notice.URL, key))
+				_, err := s.Health(r.ctx)
+				return err == nil
+			}
+		}
+		return false
+	})
+	s.awaitPool()
+	return s
+}
+
+func (r *rig) await(holds func() bool) {
+	for !holds() {
+		must(r.ctx.Err())
+		time.Sleep(20 * time.Millisecond)
+	}
+}
+
+// awaitPool waits until the server has nothing left to make ahead.
+func (s *server) awaitPool() {
+	time.Sleep(250 * time.Millisecond)
+	s.rig.await(func() bool {
+		host := get(s.Host(s.rig.ctx))
+		return host.PoolReady == host.PoolSize
+	})
+}
+
+// box is a sandbox whose methods panic with a failure.
+type box struct {
+	*client.Sandbox
+	ctx context.Context
+}
+
+func (s *server) box(id string) box { return box{s.Sandbox(id), s.rig.ctx} }
+
+func (s *server) create() box {
+	return s.box(get(s.Create(s.rig.ctx, api.CreateRequest{Name: "bench"})).ID)
+}
+
+func (b box) sh(line string) {
+	if result := get(b.Exec(b.ctx, api.ExecRequest{Command: line})); result.ExitCode != 0 {
+		must(fmt.Errorf("%s: exit code %d: %s", line, result.ExitCode, result.Stderr))
+	}
+}
+
+func (b box) remove() { must(b.Delete(b.ctx)) }
+
+// resume fails if the sandbox did not get its memory back.
+func (b box) resume() {
+	if state := get(b.Resume(b.ctx)); state.LastResume != "memory" {
+		must(fmt.Errorf("a sandbox lost its memory: %s", state.LastResumeReason))
+	}
+}
