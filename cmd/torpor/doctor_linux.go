@@ -13,9 +13,10 @@ import (
 
 func doctorCommand() *cobra.Command {
 	return &cobra.Command{
-		Use:   "doctor",
-		Short: "Say what this host lacks for running sandboxes, and how to mend it",
-		Args:  cobra.NoArgs,
+		Use:     "doctor",
+		Short:   "Say what this host lacks for running sandboxes, and how to mend it",
+		Example: "  sudo torpor doctor",
+		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			findings := doctor.Examine(cli.DataDir(cmd))
 			err := cli.Print(cmd, findings, func() {

@@ -25,7 +25,8 @@ func serveCommand() *cobra.Command {
 		Long: "Run the server. It needs root.\n\n" +
 			"Each flag is also an environment variable: --allow-private is TORPOR_ALLOW_PRIVATE, with commas between values.\n" +
 			"SIGTERM or Ctrl-C saves every sandbox, and the next start resumes those that ran.",
-		Args: cobra.NoArgs,
+		Example: "  sudo torpor serve --data /srv/torpor",
+		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			if err := cli.FlagsFromEnv(cmd.Flags()); err != nil {
 				return err

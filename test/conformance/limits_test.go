@@ -188,7 +188,8 @@ func outOfDisk(t *testing.T, s *ts.Server, dir string) {
 	ts.Must(t, asleep.Sleep(t.Context(), api.SleepDisk))
 	// It notes each file that was synced without an error.
 	writer.Sh(`mkdir log; (i=0; until [ -e /dev/shm/stop ]; do i=$((i+1))
-		echo $i | dd of=log/$i conv=fsync 2>/dev/null && echo $i >>/dev/shm/synced; done; touch /dev/shm/stopped) >/dev/null 2>&1 &`)
+		echo $i | dd of=log/$i conv=fsync 2>/dev/null && echo $i >>/dev/shm/synced; done; touch /dev/shm/stopped) >/dev/null 2>&1 &
+		until [ -e log/20 ]; do sleep 0.05; done`)
 	squeezed := func() bool {
 		return writer.Sh("head -c 1M /dev/zero >probe 2>/dev/null && rm probe || echo full") == "full"
 	}
