@@ -182,9 +182,7 @@ func (n *Node) Delete(_ context.Context, ref Ref) error {
 	if err := n.erase(&sb.bundle); err != nil {
 		return n.explain("cannot delete the sandbox", err)
 	}
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	delete(n.sandboxes, sb.id)
+	n.forget(Item{ID: sb.id})
 	return nil
 }
 

@@ -40,6 +40,17 @@ func (n *Node) bundleOf(it Item) *bundle {
 	return b
 }
 
+// forget drops what is kept in memory of an item that has been erased.
+func (n *Node) forget(it Item) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if it.Snapshot {
+		delete(n.snapshots, it.ID)
+	} else {
+		delete(n.sandboxes, it.ID)
+	}
+}
+
 // Sink moves a snapshot, or a sandbox that has no guest, into the store. Pages
 // that it shares with its kin are stored once. Unless urgent it gives way, with
 // ErrBusy, to any other use.
@@ -179,6 +190,9 @@ func (n *Node) Collect(ctx context.Context, force bool) (int64, error) {
 		})
 		if err != nil && !errors.Is(err, ErrBusy) {
 			return 0, err
+		}
+		if !b.has(".") {
+			n.forget(it)
 		}
 	}
 	if !force {

@@ -87,9 +87,7 @@ func (n *Node) DeleteSnapshot(_ context.Context, id string) error {
 	if err := n.erase(b); err != nil {
 		return n.explain("cannot delete the snapshot", err)
 	}
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	delete(n.snapshots, id)
+	n.forget(Item{ID: id, Snapshot: true})
 	return nil
 }
 

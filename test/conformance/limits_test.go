@@ -172,7 +172,7 @@ func fill(t *testing.T, dir string) {
 func TestHostOutOfDisk(t *testing.T) {
 	for _, kind := range []string{"ext4", "xfs"} {
 		t.Run(kind, func(t *testing.T) {
-			dir := ts.FileSystem(t, kind, 2560)
+			dir := ts.FileSystem(t, kind, 1280)
 			eachEngine(t, ts.Options{Data: filepath.Join(dir, "data")}, func(t *testing.T, s *ts.Server) { outOfDisk(t, s, dir) })
 		})
 	}
@@ -223,7 +223,7 @@ func outOfDisk(t *testing.T, s *ts.Server, dir string) {
 	t.Log("a sandbox fills it")
 	hog := s.Create(t, api.CreateRequest{})
 	hog.Expect("head -c 3G /dev/zero 2>&1 >large | grep -c 'No space'", "1")
-	hog.Expect("tr -d '\\0' <large | wc -c", "0")
+	hog.Sh("test -s large && cmp -n $(stat -c %s large) large /dev/zero")
 	ts.Must(t, hog.Delete(t.Context()))
 	ts.Eventually(t, "guests can write again", func() bool { return !squeezed() })
 
