@@ -33,10 +33,10 @@ const (
 	ChannelStderr
 )
 
-// NoTimeout, as ExecRequest.TimeoutS, lets a command run without limit.
+// NoTimeout is the ExecRequest.TimeoutS that lets a command run without limit.
 const NoTimeout = -1
 
-// LoginShell, as ExecRequest.Command, runs bash where there is one.
+// LoginShell is an ExecRequest.Command that runs bash where there is one.
 const LoginShell = "if command -v bash >/dev/null; then exec bash -l; else exec sh -l; fi"
 
 // Time is written in UTC with six fraction digits, which every client parses.

@@ -91,7 +91,7 @@ func Names() []string {
 // keeps the measures as short as their descriptions.
 type rig struct {
 	Config
-	ctx  context.Context
+	ctx context.Context
 	// cleanups run, last first, when the measure ends.
 	cleanups []func()
 }

@@ -99,4 +99,3 @@ func Eventually(t testing.TB, what string, holds func() bool) {
 		}
 	}
 }
-
