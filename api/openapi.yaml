@@ -246,6 +246,34 @@ paths:
         "200": {description: The differences, content: {application/json: {schema: {$ref: "#/components/schemas/Diff"}}}}
         default: {$ref: "#/components/responses/Error"}
 
+  /sandboxes/{id}/export:
+    parameters: [$ref: "#/components/parameters/ID"]
+    get:
+      operationId: exportSandbox
+      summary: Stream a sandbox as one signed file, and leave it as it was
+      description: If the server fails after the first byte, it writes the reason into the file and breaks the connection.
+      parameters:
+        - {name: files_only, in: query, description: "Send only the settings and the changes against the template.", schema: {type: boolean}}
+      responses:
+        "200": {description: The export, content: {application/octet-stream: {schema: {type: string, format: binary}}}}
+        default: {$ref: "#/components/responses/Error"}
+  /sandboxes/import:
+    post:
+      operationId: importSandbox
+      summary: Make an active sandbox of an export, a tar or a gzipped tar
+      description: |
+        Memory and a raw disk are taken only from the operator, in an export signed by this server or by one listed in
+        its trusted-servers file. Anything else is unpacked over / in a new sandbox of the base template.
+        A damaged file is refused with the name of the part, and leaves no sandbox.
+      parameters:
+        - {name: name, in: query, description: "By default the export's, or `imported`.", schema: {type: string, maxLength: 64}}
+        - {name: files_only, in: query, description: Pass over any memory and raw disk., schema: {type: boolean}}
+        - {name: disk_mib, in: query, description: For an import of files alone., schema: {type: integer, minimum: 1024, maximum: 1048576}}
+      requestBody: {required: true, content: {application/octet-stream: {schema: {type: string, format: binary}}}}
+      responses:
+        "201": {description: The sandbox and how it was imported, content: {application/json: {schema: {$ref: "#/components/schemas/Imported"}}}}
+        default: {$ref: "#/components/responses/Error"}
+
   /exec:
     parameters: [$ref: "#/components/parameters/SandboxHeader"]
     post:
@@ -537,6 +565,7 @@ components:
         engine: {type: string, description: The engine of new sandboxes.}
         pool_size: {type: integer}
         pool_ready: {type: integer}
+        public_key: {type: string, description: The key by which other servers can trust this one's exports.}
     Status: {type: string, enum: [starting, active, pausing, paused, resuming, failed]}
     Sleep:
       type: string
@@ -713,6 +742,21 @@ components:
         uid: {type: integer}
         gid: {type: integer}
         target: {type: string, description: "Where a symbolic link points, quoted like a path."}
+    ImportKind:
+      type: string
+      enum: [whole, files]
+      description: A whole import has the raw disk, and the sandbox's last_resume tells whether its memory came too.
+    Imported:
+      type: object
+      required: [sandbox, kind]
+      additionalProperties: false
+      properties:
+        sandbox: {$ref: "#/components/schemas/Sandbox"}
+        kind: {$ref: "#/components/schemas/ImportKind"}
+        reason: {type: string, description: "Why only files were taken, and what would change that."}
+        signer: {type: string, description: The public key of the server that wrote the export.}
+        skipped_count: {type: integer, description: "How many entries were not unpacked, such as devices."}
+        skipped: {type: array, items: {type: string}, description: "The first 20 of them, each with the reason."}
     TerminalSize:
       type: object
       required: [cols, rows]

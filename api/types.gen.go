@@ -24,6 +24,24 @@ func (e ChangeKind) Valid() bool {
 	}
 }
 
+// Defines values for ImportKind.
+const (
+	ImportKindFiles ImportKind = "files"
+	ImportKindWhole ImportKind = "whole"
+)
+
+// Valid indicates whether the value is a known member of the ImportKind enum.
+func (e ImportKind) Valid() bool {
+	switch e {
+	case ImportKindFiles:
+		return true
+	case ImportKindWhole:
+		return true
+	default:
+		return false
+	}
+}
+
 // Defines values for PatchOmitted.
 const (
 	PatchOmittedBinary PatchOmitted = "binary"
@@ -351,7 +369,32 @@ type Host struct {
 	Engine    string `json:"engine"`
 	PoolReady int    `json:"pool_ready"`
 	PoolSize  int    `json:"pool_size"`
+
+	// PublicKey The key by which other servers can trust this one's exports.
+	PublicKey string `json:"public_key,omitempty,omitzero"`
 	Version   string `json:"version"`
+}
+
+// ImportKind A whole import has the raw disk, and the sandbox's last_resume tells whether its memory came too.
+type ImportKind string
+
+// Imported defines model for Imported.
+type Imported struct {
+	// Kind A whole import has the raw disk, and the sandbox's last_resume tells whether its memory came too.
+	Kind ImportKind `json:"kind"`
+
+	// Reason Why only files were taken, and what would change that.
+	Reason  string  `json:"reason,omitempty,omitzero"`
+	Sandbox Sandbox `json:"sandbox"`
+
+	// Signer The public key of the server that wrote the export.
+	Signer string `json:"signer,omitempty,omitzero"`
+
+	// Skipped The first 20 of them, each with the reason.
+	Skipped []string `json:"skipped,omitempty,omitzero"`
+
+	// SkippedCount How many entries were not unpacked, such as devices.
+	SkippedCount int `json:"skipped_count,omitempty,omitzero"`
 }
 
 // LineageEntry defines model for LineageEntry.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/torpor-sandbox/torpor/internal/db"
@@ -31,6 +32,8 @@ type Transfers struct {
 
 	// surveying is a lock that a caller can give up on.
 	surveying chan struct{}
+	// keyMu keeps two first uses from making two signing keys.
+	keyMu sync.Mutex
 }
 
 // NewTransfers returns the one Transfers that a control plane should have.

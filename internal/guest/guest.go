@@ -101,6 +101,7 @@ func (a *agent) routes() *agentrpc.Server {
 	agentrpc.Scan.Handle(s, new(scanner).scan)
 	agentrpc.Sum.HandleData(s, sumPieces)
 	agentrpc.Read.HandleData(s, readPieces)
+	agentrpc.Unpack.HandleData(s, a.unpack)
 	return s
 }
 

@@ -64,6 +64,8 @@ func New(c *control.Control, key string, log *slog.Logger) http.Handler {
 		"DELETE /snapshots/{id}":           h.deleteSnapshot,
 		"GET /lineage":                     h.lineage,
 		"GET /diff":                        h.diff,
+		"GET /sandboxes/{id}/export":       h.export,
+		"POST /sandboxes/import":           h.importSandbox,
 	} {
 		h.handle(pattern, h.keyed(fn))
 	}
@@ -251,7 +253,8 @@ func (h *server) health(w http.ResponseWriter, _ *http.Request) error {
 
 func (h *server) host(w http.ResponseWriter, _ *http.Request) error {
 	engine, ready, size := h.control.Host()
-	return reply(w, http.StatusOK, api.Host{Version: version.Version, Engine: engine, PoolReady: ready, PoolSize: size})
+	key, _ := h.transfers.PublicKey() // An export says what is wrong with it.
+	return reply(w, http.StatusOK, api.Host{Version: version.Version, Engine: engine, PoolReady: ready, PoolSize: size, PublicKey: key})
 }
 
 func openAPI(w http.ResponseWriter, _ *http.Request) error {

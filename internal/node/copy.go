@@ -80,7 +80,7 @@ const throwawayMiB = 256
 // The copy loses its memory.
 func (c *Copy) Boot(ctx context.Context) (agentrpc.Caller, error) {
 	err := c.boot(ctx)
-	return c.inst, c.node.explain("cannot open the files in a throwaway sandbox", err)
+	return patientAgent{c.inst}, c.node.explain("cannot open the files in a throwaway sandbox", err)
 }
 
 func (c *Copy) boot(ctx context.Context) error {
@@ -107,6 +107,21 @@ func (c *Copy) boot(ctx context.Context) error {
 			_, err := agentrpc.Hello.Call(ctx, agent, agentrpc.None{})
 			return err
 		})
+}
+
+// patientAgent waits out a slow call, like a large sync, while the agent answers others.
+type patientAgent struct{ inst *instance }
+
+func (p patientAgent) Send(ctx context.Context, req *agentrpc.Request) (*agentrpc.Response, error) {
+	for waited := answerTimeout; ; waited += answerTimeout {
+		resp, err := p.inst.Send(ctx, req)
+		if err == nil || ctx.Err() != nil {
+			return resp, err
+		}
+		if waited > callLimit || !answers(ctx, p.inst, answerTimeout) {
+			return nil, fault.New(fault.ExecFailed, "the throwaway sandbox that held the files failed: %v", err)
+		}
+	}
 }
 
 // stop ends the throwaway guest, if there is one, and waits until the disk is at rest.
