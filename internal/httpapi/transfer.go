@@ -9,7 +9,6 @@ import (
 
 	"github.com/torpor-sandbox/torpor/api"
 	"github.com/torpor-sandbox/torpor/internal/control"
-	"github.com/torpor-sandbox/torpor/internal/fault"
 )
 
 // operator reports whether a request is from whoever runs the host. The one API
@@ -96,15 +95,11 @@ func (h *server) importSandbox(w http.ResponseWriter, r *http.Request) error {
 		Name: q.Get("name"), DiskMiB: q.number("disk_mib", 1024, 1<<20), FilesOnly: q.flag("files_only"), Operator: h.operator(r),
 	}
 	if err := q.err(); err != nil {
-		return err
+		return refuseSender(w, r, err)
 	}
 	result, err := h.transfers.Import(r.Context(), req, &exchange{w: w, r: r})
-	if refusal, ok := errors.AsType[*fault.Error](err); ok {
-		// A failed read ends the request's context, though the client may still listen.
-		WriteError(w, refusal)
-		return nil
-	} else if err != nil {
-		return err
+	if err != nil {
+		return refuseSender(w, r, err)
 	}
 	out := api.Imported{
 		Sandbox: h.whole(result.Sandbox), Kind: api.ImportKindWhole, Reason: result.WhyFilesOnly, Signer: result.Signer,
