@@ -136,7 +136,8 @@ func TestMove(t *testing.T) {
 	t.Run("untrusted", func(t *testing.T) {
 		box, _ := importFile(t, b, bytes.NewReader(whole), api.ImportKindFiles, "does not trust", host.PublicKey, "trusted-servers")
 		expectSame(t, box)
-		box.Expect("ls /dev/shm; du -k app/sparse | awk '{print $1 < 1000}'", "1")
+		// The memory is gone, and the 50 MiB of holes take no disk.
+		box.Expect("ls /dev/shm; df -m / | awk 'NR == 2 {print $3 < 25}'", "1")
 		if got := holdings(t, b); got != "1 listed, 1 sandboxes, 1 images, 1 builds" {
 			t.Fatalf("the server has %s", got)
 		}
