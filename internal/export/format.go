@@ -107,7 +107,7 @@ func (m *Manifest) check() error {
 	if _, err := ParseKey(m.Signer); err != nil {
 		return fmt.Errorf("its signer %w", err)
 	}
-	if m.Machine != nil && !(imageForm.MatchString(m.Machine.Image) && buildForm.MatchString(m.Machine.Build)) {
+	if m.Machine != nil && (!imageForm.MatchString(m.Machine.Image) || !buildForm.MatchString(m.Machine.Build)) {
 		return errors.New("its image or build is not named by a hash")
 	}
 	if len(m.Parts) > maxParts {
