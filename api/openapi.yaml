@@ -819,7 +819,7 @@ components:
         name: {type: string, example: SIGTERM}
     Process:
       type: object
-      required: [id, pid, command, running, started_at]
+      required: [id, pid, command, running, started_at, output_bytes]
       additionalProperties: false
       properties:
         id: {type: string}
@@ -832,6 +832,7 @@ components:
         exit_code: *optionalInt
         timed_out: {type: boolean}
         oom_killed: {type: boolean}
+        output_bytes: {type: integer, format: int64, description: "How much it has written so far, on both streams."}
         detached: {type: integer, description: How many processes that it started have outlived it. A signal reaches them.}
     Written:
       type: object

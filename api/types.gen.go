@@ -448,6 +448,9 @@ type Process struct {
 	ID         string `json:"id"`
 	OOMKilled  bool   `json:"oom_killed,omitempty,omitzero"`
 
+	// OutputBytes How much it has written so far, on both streams.
+	OutputBytes int64 `json:"output_bytes"`
+
 	// PID Inside the sandbox.
 	PID       int  `json:"pid"`
 	Running   bool `json:"running"`

@@ -188,6 +188,10 @@ func (st *Stream) Wait(ctx context.Context, stdout, stderr io.Writer) (exit Exit
 	}
 }
 
+// Offset is where in the output the stream has got to, for a later Attach. Call
+// it after Wait, or from Wait's writers, whose current bytes it includes.
+func (st *Stream) Offset() int64 { return st.offset }
+
 func (st *Stream) current() (*websocket.Conn, <-chan struct{}) {
 	st.mu.Lock()
 	defer st.mu.Unlock()

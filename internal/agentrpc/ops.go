@@ -116,6 +116,8 @@ type Process struct {
 	Label     string    `json:"label"`
 	Terminal  bool      `json:"terminal,omitempty"`
 	StartedAt time.Time `json:"started_at"`
+	// OutputBytes is the offset at which its output so far ends.
+	OutputBytes int64 `json:"output_bytes"`
 	// Exit is nil while the command runs.
 	Exit *Exit `json:"exit,omitempty"`
 	// Detached counts the descendants that outlive a finished command.

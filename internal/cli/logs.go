@@ -3,20 +3,11 @@ package cli
 import (
 	"errors"
 	"io"
-	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/torpor-sandbox/torpor/api"
 	"github.com/torpor-sandbox/torpor/client"
-)
-
-// The API does not say where a running process's output so far ends. It comes
-// at once, so logs stops after waiting logsPatience in all for more, or
-// logsSilence for any.
-const (
-	logsPatience = 500 * time.Millisecond
-	logsSilence  = 2 * time.Second
 )
 
 // logsResult is what --json prints.
@@ -47,8 +38,10 @@ func logsCommand() *cobra.Command {
 			out := newOutputs(cmd)
 			stdout, stderr := out.stdout, out.stderr
 			if process.Running && !follow {
-				b := &backlog{left: logsPatience, timer: time.AfterFunc(logsSilence, stream.Close)}
-				stdout, stderr = b.writer(stdout), b.writer(stderr)
+				stdout, stderr = upTo(stream, process.OutputBytes, stdout), upTo(stream, process.OutputBytes, stderr)
+				if process.OutputBytes == 0 {
+					stream.Close()
+				}
 			}
 			exit, err := stream.Wait(cmd.Context(), stdout, stderr)
 			if err != nil && !errors.Is(err, client.ErrDetached) {
@@ -68,29 +61,13 @@ func logsCommand() *cobra.Command {
 	return cmd
 }
 
-// backlog runs a timer between writes only, so that a slow reader loses nothing.
-type backlog struct {
-	timer *time.Timer
-	left  time.Duration
-	// wrote is when the last write ended, or zero before the first.
-	wrote time.Time
-	total int
-}
-
-func (b *backlog) writer(w io.Writer) io.Writer {
+// upTo detaches once the stream has reached an offset.
+func upTo(stream *client.Stream, end int64, w io.Writer) io.Writer {
 	return writerFunc(func(p []byte) (int, error) {
-		if b.timer.Stop(); !b.wrote.IsZero() {
-			b.left -= time.Since(b.wrote)
-		}
 		n, err := w.Write(p)
-		// A process that writes without pause never makes us wait.
-		if b.total += n; b.total > maxCapture {
-			b.left = 0
+		if err == nil && stream.Offset() >= end {
+			err = client.ErrDetached
 		}
-		if b.wrote = time.Now(); b.left <= 0 && err == nil {
-			return n, client.ErrDetached
-		}
-		b.timer.Reset(b.left)
 		return n, err
 	})
 }

@@ -146,7 +146,10 @@ func (p *process) closeInput() {
 
 func (p *process) state() agentrpc.Process {
 	info := p.info
-	if info.Exit = p.out.awaitExit(0); p.lingers.Load() {
+	p.out.mu.Lock()
+	info.Exit, info.OutputBytes = p.out.exit, p.out.end
+	p.out.mu.Unlock()
+	if p.lingers.Load() {
 		info.Detached = len(p.tree.pids())
 	}
 	return info

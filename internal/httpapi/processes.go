@@ -12,7 +12,7 @@ import (
 func processOf(p agentrpc.Process) api.Process {
 	out := api.Process{
 		ID: p.ID, PID: p.PID, Command: p.Label, Running: p.Exit == nil, Terminal: p.Terminal,
-		StartedAt: api.Time{Time: p.StartedAt}, Detached: p.Detached,
+		StartedAt: api.Time{Time: p.StartedAt}, Detached: p.Detached, OutputBytes: p.OutputBytes,
 	}
 	if exit := p.Exit; exit != nil {
 		out.ExitCode, out.FinishedAt, out.TimedOut, out.OOMKilled = &exit.Code, api.Time{Time: exit.At}, exit.TimedOut, exit.OOMKilled
