@@ -84,7 +84,7 @@ func (r *rig) await(holds func() bool) {
 
 // awaitPool waits until the server has nothing left to make ahead.
 func (s *server) awaitPool() {
-	time.Sleep(250 * time.Millisecond)
+	time.Sleep(400 * time.Millisecond)
 	s.rig.await(func() bool {
 		host := get(s.Host(s.rig.ctx))
 		return host.PoolReady == host.PoolSize

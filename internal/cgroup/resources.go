@@ -14,12 +14,17 @@ import (
 // cpuPeriod is the kernel's default, in microseconds.
 const cpuPeriod = 100_000
 
-// LimitCPU allows the group that many cores' worth of time.
+// LimitCPU allows the group that many cores' worth of time. Where the kernel can,
+// a group may also save up one core's share of a period, so that a short command
+// is not stopped halfway for what gVisor does beside it.
 func (g Group) LimitCPU(cores int) error {
+	burst, limit, value := "cpu.cfs_burst_us", "cpu.cfs_quota_us", fmt.Sprint(cores*cpuPeriod)
 	if g.v2 {
-		return g.write("cpu.max", fmt.Sprint(cores*cpuPeriod, cpuPeriod))
+		burst, limit, value = "cpu.max.burst", "cpu.max", fmt.Sprint(cores*cpuPeriod, cpuPeriod)
 	}
-	return g.write("cpu.cfs_quota_us", cores*cpuPeriod)
+	err := g.write(limit, value)
+	_ = g.write(burst, cpuPeriod)
+	return err
 }
 
 // SetBackground makes the group yield to its siblings, or undoes that.

@@ -240,7 +240,7 @@ func (inst *instance) Send(ctx context.Context, req *agentrpc.Request) (*agentrp
 			return nil, context.Cause(ctx)
 		case <-inst.guest.Done():
 			return nil, errors.New("the guest ended")
-		case <-time.After(time.Millisecond << min(attempt/32, 7)):
+		case <-time.After(2 * time.Millisecond << min(attempt/32, 6)):
 		}
 	}
 }

@@ -16,7 +16,7 @@ const (
 	// spareLinks network namespaces are made ahead.
 	spareLinks = 10
 	// refillDelay lets a new sandbox's first command run before the refill does.
-	refillDelay = 150 * time.Millisecond
+	refillDelay = 300 * time.Millisecond
 )
 
 // fresh is a guest that has booted from an empty disk and run nothing. It
