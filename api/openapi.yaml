@@ -51,7 +51,7 @@ paths:
       parameters:
         - {name: status, in: query, schema: {$ref: "#/components/schemas/Status"}}
         - {name: name, in: query, description: The whole name., schema: {type: string}}
-        - {name: q, in: query, description: "Part of the name in any case, or the start of the id.", schema: {type: string}}
+        - {name: q, in: query, description: "Part of the name, ignoring ASCII case, or the start of the id.", schema: {type: string}}
         - {name: sort, in: query, schema: {type: string, enum: [created_at, name, status]}}
         - {name: order, in: query, schema: {type: string, enum: [asc, desc]}}
         - $ref: "#/components/parameters/Limit"
@@ -190,7 +190,7 @@ paths:
       summary: List all snapshots, newest first
       parameters:
         - {name: name, in: query, description: The whole name., schema: {type: string}}
-        - {name: q, in: query, description: "Part of the name in any case, or the start of the id.", schema: {type: string}}
+        - {name: q, in: query, description: "Part of the name, ignoring ASCII case, or the start of the id.", schema: {type: string}}
         - $ref: "#/components/parameters/Limit"
         - $ref: "#/components/parameters/Offset"
       responses:
@@ -357,7 +357,7 @@ paths:
     post:
       operationId: signalProcess
       summary: Send a signal
-      description: SIGTERM and SIGKILL reach every descendant, however detached. The others reach the process group.
+      description: SIGTERM and SIGKILL reach every descendant, however detached. The others reach the process group; on a terminal, SIGINT, SIGQUIT and SIGTSTP reach the foreground job.
       security: *inside
       requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/SignalRequest"}}}}
       responses:

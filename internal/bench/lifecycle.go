@@ -29,10 +29,15 @@ func (r *rig) create() []Result {
 			return took
 		}
 	}
-	m := r.medians(r.Samples, createOn(warm), createOn(cold), func() float64 { return r.timed(func() { bare.do("node", "-v") }) })
+	running := warm.create()
+	warm.awaitPool()
+	m := r.medians(r.Samples, createOn(warm), createOn(cold),
+		func() float64 { return r.timed(func() { bare.do("node", "-v") }) },
+		func() float64 { return r.timed(func() { running.sh("node -v") }) })
 	return []Result{
 		timing("create_pooled", "Create until node -v returns, from the pool", m[0], "runsc do node -v", m[2], 0.5),
-		timing("create_cold", "The same with the pool empty", m[1], "runsc do node -v", m[2], 1.5),
+		timing("create_overhead", "The same, beside the command alone", m[0], "node -v in a running sandbox", m[3], 1.25),
+		timing("create_cold", "Create until node -v returns, with the pool empty", m[1], "runsc do node -v", m[2], 1.5),
 	}
 }
 

@@ -104,7 +104,7 @@ type Page struct{ Limit, Offset int }
 type Search struct {
 	// Name is the whole name.
 	Name string
-	// Text is part of the name, in any case, or the start of the id.
+	// Text is part of the name, ignoring ASCII case, or the start of the id.
 	Text string
 }
 

@@ -91,12 +91,3 @@ func lock(path string) (*os.File, error) {
 		time.Sleep(pause)
 	}
 }
-
-// AwaitUnmounted returns once nothing has the image at path mounted.
-func AwaitUnmounted(path string) error {
-	f, err := lock(path)
-	if err != nil {
-		return err
-	}
-	return f.Close()
-}

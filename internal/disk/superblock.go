@@ -9,6 +9,8 @@ import (
 	"os/exec"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/torpor-sandbox/torpor/internal/sparse"
 )
 
 // superblock is ext4's, at byte 1024 of an image.
@@ -33,6 +35,46 @@ func (sb *superblock) journal() (offset, length int64) {
 	extent := sb[firstExtent:]
 	start := int64(binary.LittleEndian.Uint16(extent[6:]))<<32 | int64(binary.LittleEndian.Uint32(extent[8:]))
 	return start * blockSize, int64(binary.LittleEndian.Uint16(extent[4:])) * blockSize
+}
+
+// spareJournal returns the part of an image that holds nothing: all of the
+// journal but its first block, once that has been played out by an unmount or
+// HoldWrites. For any other file it is empty.
+func spareJournal(image *os.File) sparse.Extent {
+	const needsRecovery = 4
+	sb, err := readSuperblock(image)
+	if err != nil || sb.hasErrors() || binary.LittleEndian.Uint32(sb[0x60:])&needsRecovery != 0 {
+		return sparse.Extent{}
+	}
+	offset, length := sb.journal()
+	// Only the journal itself can vouch for the superblock's word.
+	var header [32]byte
+	if _, err := image.ReadAt(header[:], offset); err != nil || binary.BigEndian.Uint32(header[:]) != 0xc03b3998 ||
+		int64(binary.BigEndian.Uint32(header[16:]))*blockSize != length || binary.BigEndian.Uint32(header[28:]) != 0 {
+		return sparse.Extent{}
+	}
+	return sparse.Extent{Offset: offset + blockSize, Length: length - blockSize}
+}
+
+// Clone makes dst a copy of the disk src, which must stand still. It does not sync.
+func Clone(dst, src *os.File) error {
+	if err := sparse.Reflink(dst, src); !errors.Is(err, errors.ErrUnsupported) {
+		return err
+	}
+	return sparse.CopyExcept(dst, src, spareJournal(src))
+}
+
+// Rest waits until nothing has the disk at path mounted, and then gives the host
+// back the space of its journal.
+func Rest(path string) error {
+	image, err := lock(path)
+	if err != nil {
+		return err
+	}
+	if spare := spareJournal(image); spare.Length > 0 && image.Sync() == nil {
+		_ = unix.Fallocate(int(image.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, spare.Offset, spare.Length)
+	}
+	return image.Close()
 }
 
 // prepare readies a locked image for mounting.

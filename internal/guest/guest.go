@@ -22,6 +22,12 @@ import (
 // Run serves the host, which calls from the gateway's address, until the guest ends.
 func Run(gateway netip.Addr) error {
 	unix.Umask(0o022)
+	// Commands inherit this, which would otherwise follow the host's settings.
+	var files unix.Rlimit
+	if unix.Getrlimit(unix.RLIMIT_NOFILE, &files) == nil {
+		files.Cur = min(files.Max, 65536)
+		_ = unix.Setrlimit(unix.RLIMIT_NOFILE, &files)
+	}
 	// A stray "kill 1" must not end the sandbox. The signals are caught, not
 	// ignored, since children would inherit that.
 	signal.Notify(make(chan os.Signal, 1), unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGTERM, unix.SIGABRT,

@@ -201,7 +201,7 @@ func (h *server) inside(fn insideHandler) handler {
 func (h *server) enter(w http.ResponseWriter, r *http.Request, sandbox *db.Sandbox, fn insideHandler) error {
 	session, err := h.control.Enter(sandbox)
 	if err != nil {
-		return err
+		return refuseSender(w, r, err)
 	}
 	defer session.Close()
 	return fn(w, r, session)

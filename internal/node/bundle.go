@@ -14,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/torpor-sandbox/torpor/internal/disk"
 	"github.com/torpor-sandbox/torpor/internal/durable"
 	"github.com/torpor-sandbox/torpor/internal/failpoint"
 	"github.com/torpor-sandbox/torpor/internal/fault"
@@ -115,7 +116,11 @@ func (f files) cloneFile(name string, to files) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(sparse.Clone(dst, src), dst.Close())
+	clone := sparse.Clone
+	if name == diskFile {
+		clone = disk.Clone
+	}
+	return errors.Join(clone(dst, src), dst.Close())
 }
 
 func (f files) cloneNames(to files) error {

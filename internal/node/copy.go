@@ -131,7 +131,7 @@ func (c *Copy) stop() error {
 	}
 	c.node.destroy(c.inst)
 	c.inst = nil
-	return disk.AwaitUnmounted(c.dir.path(diskFile))
+	return disk.Rest(c.dir.path(diskFile))
 }
 
 // Discard frees all that the copy has. It may be repeated.

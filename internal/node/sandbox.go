@@ -179,7 +179,7 @@ func (n *Node) halt(sb *sandbox) {
 	sb.update(func() { sb.inst = nil })
 	n.destroy(inst)
 	if sb.has(diskFile) {
-		if err := disk.AwaitUnmounted(sb.path(diskFile)); err != nil {
+		if err := disk.Rest(sb.path(diskFile)); err != nil {
 			n.log.Error("stopping a guest", "sandbox", sb.id, "error", err)
 		}
 	}

@@ -97,7 +97,10 @@ func empty(dst, src *os.File) (int64, error) {
 
 // Copy replaces the content of dst with that of src, keeping its holes. It
 // starts writeback as it goes, so that a later sync is short, but does not sync.
-func Copy(dst, src *os.File) error {
+func Copy(dst, src *os.File) error { return CopyExcept(dst, src, Extent{}) }
+
+// CopyExcept is Copy, but leaves a hole in place of skip.
+func CopyExcept(dst, src *os.File, skip Extent) error {
 	size, err := empty(dst, src)
 	if err != nil {
 		return err
@@ -112,7 +115,14 @@ func Copy(dst, src *os.File) error {
 			return err
 		}
 		for at, end := e.Offset, e.Offset+e.Length; at < end; {
-			n, err := c.copy(at, min(end-at, stride))
+			stop := end
+			if at < skip.Offset {
+				stop = min(end, skip.Offset)
+			} else if at < skip.Offset+skip.Length {
+				at = skip.Offset + skip.Length
+				continue
+			}
+			n, err := c.copy(at, min(stop-at, stride))
 			if err != nil {
 				return fmt.Errorf("copy %s to %s: %w", src.Name(), dst.Name(), err)
 			}
