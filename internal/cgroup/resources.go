@@ -65,14 +65,6 @@ func (g Group) Memory() int64 {
 	return g.sum("memory.stat", "total_rss", "total_shmem")
 }
 
-// MemoryCharged returns all the memory charged to the group, caches included.
-func (g Group) MemoryCharged() int64 {
-	if g.v2 {
-		return g.number("memory.current")
-	}
-	return g.number("memory.usage_in_bytes")
-}
-
 // CPUTime returns the time that the group has run.
 func (g Group) CPUTime() time.Duration {
 	if g.v2 {

@@ -61,8 +61,6 @@ type instance struct {
 	owner atomic.Pointer[sandbox]
 	// saving is set while a checkpoint may take the guest past its limit.
 	saving atomic.Bool
-	// memory is what it used at the latest look.
-	memory atomic.Int64
 	meter  meter
 }
 

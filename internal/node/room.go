@@ -16,6 +16,7 @@ const guestCost = 32 << 20
 type room struct {
 	// floor is the disk space kept free, and reserve the size of reserveFile.
 	floor, reserve int64
+	hostMemory     int64
 	// squeezed is set while the disk is under its floor.
 	squeezed atomic.Bool
 	// starved counts the watcher's latest looks that found next to nothing free.
@@ -33,20 +34,10 @@ func (n *Node) openRoom() {
 		n.room.floor = int64(n.cfg.FloorMiB) << 20
 	}
 	n.room.reserve = min(512<<20, total/20)
+	n.room.hostMemory = hostinfo.ReadMemory().Total
 	// The first look lays the reserve, if there is room for it.
 	n.room.squeezed.Store(true)
 	n.watchDisk(n.allInstances())
-}
-
-// guestMemory is what all guests use.
-func (n *Node) guestMemory() (total int64) {
-	for _, inst := range n.allInstances() {
-		if inst.memory.Load() == 0 {
-			inst.memory.Store(inst.spec.Cgroup.Memory())
-		}
-		total += inst.memory.Load()
-	}
-	return total
 }
 
 // promise sets room aside until release, if check finds that there is some.
@@ -88,7 +79,7 @@ func (n *Node) admitSpare(shape Shape, saved int64) (release func(), err error) 
 		host := hostinfo.ReadMemory()
 		total, free := host.Total, host.Available-max(host.Total/20, 256<<20)
 		if budget := int64(n.cfg.MemoryMiB) << 20; budget > 0 {
-			total, free = min(total, budget), min(free, budget-n.guestMemory())
+			total, free = min(total, budget), min(free, budget-n.cgroup.Memory())
 		}
 		if int64(shape.MemoryMiB)<<20 > total {
 			return fault.New(fault.HostCapacity, "the host has %d MiB for all sandboxes; ask for a memory_mib of at most that", total>>20)
@@ -132,7 +123,7 @@ func (n *Node) checkDisk(bytes int64) error {
 // checkDiskLocked keeps the floor, and above it room to pause every guest.
 func (n *Node) checkDiskLocked(bytes int64) error {
 	free := hostinfo.ReadSpace(n.cfg.Dir).Free
-	if kept := n.room.floor + n.guestMemory() + n.room.disk; free < kept+bytes || n.room.squeezed.Load() {
+	if kept := n.room.floor + n.cgroup.Memory() + n.room.disk; free < kept+bytes || n.room.squeezed.Load() {
 		return fault.New(fault.HostCapacity, "the host's disk is too full: it has %d MiB free, keeps %d MiB for checkpoints and as a floor, "+
 			"and this needs %d MiB; free some space or delete sandboxes", free>>20, kept>>20, bytes>>20)
 	}

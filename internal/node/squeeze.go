@@ -52,10 +52,10 @@ func (n *Node) dip(bytes int64) bool {
 // watchDisk squeezes the guests' disks while the host's is under its floor.
 func (n *Node) watchDisk(instances []*instance) {
 	space, was := hostinfo.ReadSpace(n.cfg.Dir), n.room.squeezed.Load()
-	// What guests have written will need room. It is part of the host's dirty
-	// pages, which are cheaper to count.
+	// What guests have written will need room. It is in the host's memory, and
+	// among its dirty pages, both of which are cheaper to count.
 	var unflushed int64
-	if was || space.Free-hostinfo.ReadMemory().Dirty < n.room.floor {
+	if spare := space.Free - n.room.floor; was || (spare < n.room.hostMemory && spare < hostinfo.ReadMemory().Dirty) {
 		for _, inst := range instances {
 			unflushed += inst.guest.Disk().Unflushed()
 		}

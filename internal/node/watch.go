@@ -10,8 +10,10 @@ import (
 )
 
 const (
-	// watchInterval is the soonest that a limit is looked at again.
+	// watchInterval is the soonest that a limit is looked at again, and
+	// restInterval the same while no guest is working.
 	watchInterval = 50 * time.Millisecond
+	restInterval  = 200 * time.Millisecond
 	// fillRate is the fastest that one core fills memory, in bytes a second. A
 	// guest far from its limit is looked at no more often than that calls for.
 	fillRate = 2 << 30
@@ -22,8 +24,10 @@ const (
 // meter is the watcher's notes on one guest.
 type meter struct {
 	reclaiming atomic.Bool
-	// The next three are the watcher's alone.
+	// The next four are the watcher's alone. The guest cannot pass its memory
+	// limit before nextLook, nor before all guests together have run for nextCPU.
 	nextLook time.Time
+	nextCPU  time.Duration
 	// diskAllowed is the size that the image may reach; zero unless squeezed.
 	diskAllowed int64
 	// flushed is set once a squeezed guest's writes have been sent to the disk.
@@ -36,29 +40,34 @@ type meter struct {
 
 // watch enforces the limits that the kernel would enforce too harshly.
 func (n *Node) watch() {
-	ticker := time.NewTicker(watchInterval)
-	defer ticker.Stop()
-	for {
+	timer := time.NewTimer(watchInterval)
+	defer timer.Stop()
+	for before := time.Duration(0); ; {
 		select {
 		case <-n.ctx.Done():
 			return
-		case now := <-ticker.C:
-			instances := n.allInstances()
-			n.watchDisk(instances)
-			for _, inst := range instances {
-				if !now.Before(inst.meter.nextLook) {
-					n.watchMemory(inst, now)
-				}
+		case <-timer.C:
+		}
+		instances, now, cpu := n.allInstances(), time.Now(), n.cgroup.CPUTime()
+		n.watchDisk(instances)
+		for _, inst := range instances {
+			if !now.Before(inst.meter.nextLook) && cpu >= inst.meter.nextCPU {
+				n.watchMemory(inst, now, cpu)
 			}
 		}
+		if cpu-before < watchInterval/4 && !n.room.squeezed.Load() {
+			timer.Reset(restInterval)
+		} else {
+			timer.Reset(watchInterval)
+		}
+		before = cpu
 	}
 }
 
-func (n *Node) watchMemory(inst *instance, now time.Time) {
-	used := inst.spec.Cgroup.Memory()
-	inst.memory.Store(used)
-	left := inst.memoryLimit() - used
-	inst.meter.nextLook = now.Add(time.Duration(float64(left) / float64(fillRate*inst.Shape.VCPU) * float64(time.Second)))
+func (n *Node) watchMemory(inst *instance, now time.Time, cpu time.Duration) {
+	left := inst.memoryLimit() - inst.spec.Cgroup.Memory()
+	work := time.Duration(float64(left) / fillRate * float64(time.Second))
+	inst.meter.nextLook, inst.meter.nextCPU = now.Add(work/time.Duration(inst.Shape.VCPU)), cpu+work
 	if left < 0 && !inst.saving.Load() && inst.meter.reclaiming.CompareAndSwap(false, true) {
 		n.tasks.Go(func() {
 			defer inst.meter.reclaiming.Store(false)
