@@ -2,7 +2,6 @@ package node
 
 import (
 	"context"
-	"runtime"
 
 	"golang.org/x/sync/errgroup"
 )
@@ -48,7 +47,7 @@ func (n *Node) Fork(ctx context.Context, source Ref, forks []Ref) ([]Resumed, er
 
 	resumed := make([]Resumed, len(forks))
 	group, failed := errgroup.WithContext(ctx)
-	group.SetLimit(2 * runtime.NumCPU())
+	group.SetLimit(cap(n.starts))
 	for i, ref := range forks {
 		// The last fork takes the captured disk itself, which saves one copy.
 		work := image

@@ -115,7 +115,7 @@ func Open(ctx context.Context, cfg Config) (*Node, error) {
 	n := &Node{
 		cfg: cfg, log: cfg.Logger, engines: map[string]engine.Engine{},
 		bootID: hostinfo.BootID(), roots: hostinfo.TrustedRoots(),
-		events: make(chan Event, 1024), starts: make(chan struct{}, 2*runtime.NumCPU()), links: make(chan *gateway.Link, spareLinks),
+		events: make(chan Event, 1024), starts: make(chan struct{}, max(2*runtime.NumCPU(), 12)), links: make(chan *gateway.Link, spareLinks),
 		sandboxes: map[string]*sandbox{}, snapshots: map[string]*bundle{}, instances: map[*instance]struct{}{},
 	}
 	n.pool.nudge = make(chan struct{}, 1)
