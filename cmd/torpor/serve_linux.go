@@ -52,7 +52,7 @@ func serveCommand() *cobra.Command {
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&cfg.Listen, "listen", local.DefaultListen, "`address` to serve on")
-	flags.StringVar(&cfg.Engine, "engine", "auto", "engine of new sandboxes: auto or gvisor")
+	engineFlags(flags, &cfg.Engine)
 	flags.StringSliceVar(&allowPrivate, "allow-private", nil, "let sandboxes reach this private `CIDR` (repeatable)")
 	flags.StringSliceVar(&resolve, "resolve", nil, "let sandboxes reach `NAME=IP` by that name (repeatable)")
 	flags.IntVar(&cfg.Pool, "pool", 4, "sandboxes to keep ready")
@@ -63,6 +63,5 @@ func serveCommand() *cobra.Command {
 	flags.StringVar(&cfg.Store, "store", "", "directory or s3:// `URL` of the store (default: store in the data directory)")
 	flags.DurationVar(&cfg.ExecTimeout, "exec-timeout", 30*time.Second, "limit of a command sent to /exec without one; 0 for none")
 	flags.StringVar(&cfg.Cache, "cache", local.DefaultCache, "`directory` that caches the base template")
-	flags.StringVar(&cfg.Build, "engine-build", "", "`directory` to use in place of the built-in gVisor and agent")
 	return cmd
 }

@@ -42,7 +42,7 @@ func (r *rig) newGuest() *guest {
 		if err != nil {
 			return err
 		}
-		return netlink.NeighAdd(neighbour(eth.Attrs().Index, GatewayAddr, gatewayMAC))
+		return netlink.NeighAdd(neighbour(eth.Attrs().Index, GatewayAddr, GatewayMAC))
 	}))
 	check(t, errors.Join(
 		link.ns.Do(func() error { return awaitUp(gatewayIface) }),

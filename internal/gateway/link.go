@@ -59,8 +59,13 @@ type run struct {
 	wg     sync.WaitGroup
 }
 
-// NewLink makes a namespace, wires it and starts serving it.
-func (g *Gateway) NewLink() (*Link, error) {
+// NewLink makes a namespace, wires it with a veth pair and starts serving it.
+func (g *Gateway) NewLink() (*Link, error) { return g.newLink(wire) }
+
+// NewTapLink is NewLink for a guest with a kernel of its own, whose monitor attaches to TapName.
+func (g *Gateway) NewTapLink() (*Link, error) { return g.newLink(wireTap) }
+
+func (g *Gateway) newLink(wire func() error) (*Link, error) {
 	ns, err := netns.New()
 	if err != nil {
 		return nil, err

@@ -29,11 +29,16 @@ const (
 	mtu = 65000
 )
 
+// TapName is the interface that a monitor attaches to.
+const TapName = gatewayIface
+
+// The hardware addresses of the two ends.
 var (
-	guestMAC   = net.HardwareAddr{0x02, 0x74, 0x70, 0, 0, 2}
-	gatewayMAC = net.HardwareAddr{0x02, 0x74, 0x70, 0, 0, 1}
-	proxyAddr  = netip.MustParseAddrPort("127.0.0.1:1")
+	GuestMAC   = net.HardwareAddr{0x02, 0x74, 0x70, 0, 0, 2}
+	GatewayMAC = net.HardwareAddr{0x02, 0x74, 0x70, 0, 0, 1}
 )
+
+var proxyAddr = netip.MustParseAddrPort("127.0.0.1:1")
 
 // wire builds a link in the calling thread's namespace, which must be new.
 //
@@ -41,13 +46,8 @@ var (
 // address from the kernel. gw0 has no address, so gVisor leaves it alone, and
 // the routes that serve it are in the local table, which gVisor does not copy.
 func wire() error {
-	for _, s := range [][2]string{
-		{"ipv6/conf/default/disable_ipv6", "1"}, // for the veth; lo exists already and keeps ::1
-		{"ipv4/icmp_ratemask", "0"},             // every stray datagram gets its "port unreachable"
-	} {
-		if err := os.WriteFile("/proc/sys/net/"+s[0], []byte(s[1]), 0); err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return err
-		}
+	if err := tune(); err != nil {
+		return err
 	}
 	h, err := netlink.NewHandle(unix.NETLINK_ROUTE)
 	if err != nil {
@@ -56,10 +56,10 @@ func wire() error {
 	defer h.Close()
 
 	attrs := netlink.NewLinkAttrs()
-	attrs.Name, attrs.HardwareAddr, attrs.MTU = guestIface, guestMAC, mtu
+	attrs.Name, attrs.HardwareAddr, attrs.MTU = guestIface, GuestMAC, mtu
 	attrs.NumTxQueues, attrs.NumRxQueues = 1, 1 // the default allocates per CPU, then waits for RCU to shrink
 	guest := netlink.NewVeth(attrs)
-	guest.PeerName, guest.PeerHardwareAddr = gatewayIface, gatewayMAC
+	guest.PeerName, guest.PeerHardwareAddr = gatewayIface, GatewayMAC
 	if err := h.LinkAdd(guest); err != nil {
 		return fmt.Errorf("add veth pair (the kernel needs the veth module): %w", err)
 	}
@@ -68,10 +68,6 @@ func wire() error {
 		return fmt.Errorf("find %s: %w", gatewayIface, err)
 	}
 	gwIndex := gw.Attrs().Index
-	everywhere := ipNet(netip.IPv4Unspecified(), 0)
-	local := func(dst *net.IPNet) *netlink.Route {
-		return &netlink.Route{Table: unix.RT_TABLE_LOCAL, LinkIndex: loIndex, Dst: dst, Scope: netlink.SCOPE_HOST, Type: unix.RTN_LOCAL}
-	}
 	// The order matters: a router cannot be added once its address is local.
 	if err := errors.Join(
 		h.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: loIndex}}),
@@ -79,8 +75,8 @@ func wire() error {
 		h.LinkSetUp(gw),
 		h.AddrAdd(guest, &netlink.Addr{IPNet: ipNet(GuestAddr, 30)}),
 		h.RouteAdd(&netlink.Route{LinkIndex: guest.Index, Dst: everywhere, Gw: GatewayAddr.AsSlice()}),
-		h.NeighAdd(neighbour(guest.Index, GatewayAddr, gatewayMAC)),
-		h.NeighAdd(neighbour(gwIndex, GuestAddr, guestMAC)),
+		h.NeighAdd(neighbour(guest.Index, GatewayAddr, GatewayMAC)),
+		h.NeighAdd(neighbour(gwIndex, GuestAddr, GuestMAC)),
 		// This one waits behind eth0's own local route until the engine takes eth0.
 		h.RouteAdd(&netlink.Route{
 			Table: unix.RT_TABLE_LOCAL, LinkIndex: gwIndex, Dst: ipNet(GuestAddr, 32), Scope: netlink.SCOPE_LINK, Priority: 1,
@@ -96,6 +92,71 @@ func wire() error {
 		return err
 	}
 	return errors.Join(awaitUp(guestIface), awaitUp(gatewayIface))
+}
+
+// wireTap builds a link whose gw0 is a tap, with the guest's kernel at its far
+// end. That kernel sets its own address, and knows the gateway's MAC without asking.
+func wireTap() error {
+	if err := tune(); err != nil {
+		return err
+	}
+	tap, err := makeTap()
+	if err != nil {
+		return fmt.Errorf("add a tap device (the kernel needs the tun module): %w", err)
+	}
+	if err := errors.Join(
+		netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: loIndex}}),
+		netlink.LinkSetHardwareAddr(&netlink.Device{LinkAttrs: *tap}, GatewayMAC),
+		netlink.LinkSetUp(&netlink.Device{LinkAttrs: *tap}),
+		netlink.NeighAdd(neighbour(tap.Index, GuestAddr, GuestMAC)),
+		netlink.RouteAdd(&netlink.Route{Table: unix.RT_TABLE_LOCAL, LinkIndex: tap.Index, Dst: ipNet(GuestAddr, 32), Scope: netlink.SCOPE_LINK}),
+		netlink.RouteAdd(local(everywhere)),
+		netlink.RouteAdd(local(ipNet(GatewayAddr, 32))),
+	); err != nil {
+		return fmt.Errorf("set addresses and routes: %w", err)
+	}
+	return divert(tap.Index)
+}
+
+// makeTap makes a tap that has no owner, so that the monitor can attach under
+// whatever user it is given. The netlink library would always set one.
+func makeTap() (*netlink.LinkAttrs, error) {
+	fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer unix.Close(fd)
+	request, err := unix.NewIfreq(TapName)
+	if err != nil {
+		return nil, err
+	}
+	request.SetUint16(unix.IFF_TAP | unix.IFF_NO_PI | unix.IFF_VNET_HDR)
+	if err := errors.Join(unix.IoctlIfreq(fd, unix.TUNSETIFF, request), unix.IoctlSetInt(fd, unix.TUNSETPERSIST, 1)); err != nil {
+		return nil, err
+	}
+	link, err := netlink.LinkByName(TapName)
+	if err != nil {
+		return nil, err
+	}
+	return link.Attrs(), nil
+}
+
+func tune() error {
+	for _, s := range [][2]string{
+		{"ipv6/conf/default/disable_ipv6", "1"}, // for the veth; lo exists already and keeps ::1
+		{"ipv4/icmp_ratemask", "0"},             // every stray datagram gets its "port unreachable"
+	} {
+		if err := os.WriteFile("/proc/sys/net/"+s[0], []byte(s[1]), 0); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+	}
+	return nil
+}
+
+var everywhere = ipNet(netip.IPv4Unspecified(), 0)
+
+func local(dst *net.IPNet) *netlink.Route {
+	return &netlink.Route{Table: unix.RT_TABLE_LOCAL, LinkIndex: loIndex, Dst: dst, Scope: netlink.SCOPE_HOST, Type: unix.RTN_LOCAL}
 }
 
 // awaitUp waits until an interface can send. The kernel notices a carrier in the
@@ -173,7 +234,7 @@ func checkWired() error {
 	if err != nil {
 		return fmt.Errorf("not a sandbox's namespace: find %s: %w", gatewayIface, err)
 	}
-	if !bytes.Equal(gw.Attrs().HardwareAddr, gatewayMAC) {
+	if !bytes.Equal(gw.Attrs().HardwareAddr, GatewayMAC) {
 		return fmt.Errorf("not a sandbox's namespace: %s has a foreign address", gatewayIface)
 	}
 	return nil

@@ -203,6 +203,9 @@ func (n *Node) engine(name string) (engine.Engine, error) {
 	return nil, fault.New(fault.BadRequest, "this server has no engine %.32q; torpor doctor lists those that it can run", name)
 }
 
+// Describe names an engine for a person.
+func (n *Node) Describe(name string) string { return name }
+
 // explain turns the failure of an action into an error for the caller, with its
 // cause and without the server's paths.
 func (n *Node) explain(action string, err error) error {
