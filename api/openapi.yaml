@@ -562,7 +562,7 @@ components:
       additionalProperties: false
       properties:
         version: {type: string}
-        engine: {type: string, description: The engine of new sandboxes.}
+        engine: {type: string, description: "The engine of new sandboxes: `gvisor`, `firecracker` or `qemu`."}
         pool_size: {type: integer}
         pool_ready: {type: integer}
         public_key: {type: string, description: The key by which other servers can trust this one's exports.}
@@ -588,7 +588,7 @@ components:
         name: {type: string}
         status: {$ref: "#/components/schemas/Status"}
         template: {type: string}
-        engine: {type: string}
+        engine: {type: string, description: "`gvisor`, `firecracker` or `qemu`."}
         vcpu_count: {type: integer}
         memory_mib: {type: integer}
         disk_mib: {type: integer}
@@ -615,7 +615,8 @@ components:
         name: {type: string, minLength: 1, maxLength: 64, description: Need not be unique.}
         from_template: {type: string, description: "`base` (the default), also written `superserve/base`."}
         from_snapshot: {type: string, description: "A snapshot's id, in place of a template."}
-        engine: {type: string, description: By default the server's.}
+        engine: {type: string, description: "`gvisor`, `firecracker` or `qemu`. By default the server's, or the snapshot's. It is never swapped for another."}
+        requires: {type: array, maxItems: 16, items: {type: string, example: docker}, description: "Features that the sandbox needs. If its engine lacks one, nothing is created."}
         vcpu: {type: integer, minimum: 1, maximum: 64, x-go-type-skip-optional-pointer: false}
         memory_mib: {type: integer, minimum: 256, maximum: 262144, x-go-type-skip-optional-pointer: false}
         disk_mib: {type: integer, minimum: 1024, maximum: 1048576, x-go-type-skip-optional-pointer: false}

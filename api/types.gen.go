@@ -195,7 +195,7 @@ type CreateRequest struct {
 	AutoDeleteSeconds *int `json:"auto_delete_seconds,omitempty"`
 	DiskMiB           *int `json:"disk_mib,omitempty"`
 
-	// Engine By default the server's.
+	// Engine `gvisor`, `firecracker` or `qemu`. By default the server's, or the snapshot's. It is never swapped for another.
 	Engine  string  `json:"engine,omitempty,omitzero"`
 	EnvVars Strings `json:"env_vars,omitempty,omitzero"`
 
@@ -217,8 +217,11 @@ type CreateRequest struct {
 	Network Network `json:"network,omitempty,omitzero"`
 
 	// PreviewAccess `public` (the default) or `private`.
-	PreviewAccess string  `json:"preview_access,omitempty,omitzero"`
-	Secrets       Strings `json:"secrets,omitempty,omitzero"`
+	PreviewAccess string `json:"preview_access,omitempty,omitzero"`
+
+	// Requires Features that the sandbox needs. If its engine lacks one, nothing is created.
+	Requires []string `json:"requires,omitempty,omitzero"`
+	Secrets  Strings  `json:"secrets,omitempty,omitzero"`
 
 	// TimeoutSeconds Pause after being active this long, busy or not.
 	TimeoutSeconds *int `json:"timeout_seconds,omitempty"`
@@ -365,7 +368,7 @@ type Health struct {
 
 // Host defines model for Host.
 type Host struct {
-	// Engine The engine of new sandboxes.
+	// Engine The engine of new sandboxes: `gvisor`, `firecracker` or `qemu`.
 	Engine    string `json:"engine"`
 	PoolReady int    `json:"pool_ready"`
 	PoolSize  int    `json:"pool_size"`
@@ -484,7 +487,9 @@ type Sandbox struct {
 	AutoDeleteSeconds *int   `json:"auto_delete_seconds,omitempty"`
 	CreatedAt         Time   `json:"created_at"`
 	DiskMiB           int    `json:"disk_mib"`
-	Engine            string `json:"engine"`
+
+	// Engine `gvisor`, `firecracker` or `qemu`.
+	Engine string `json:"engine"`
 
 	// ErrorMessage While failed: why. A resume tries again.
 	ErrorMessage       string `json:"error_message,omitempty,omitzero"`

@@ -29,7 +29,10 @@ func (f *createFlags) addFlags(cmd *cobra.Command) {
 	flags.Var(optionalInt{&f.req.VCPU}, "vcpu", "CPUs (default: the template's)")
 	flags.Var(optionalInt{&f.req.MemoryMiB}, "memory-mib", "memory in MiB (default: the template's)")
 	flags.Var(optionalInt{&f.req.DiskMiB}, "disk-mib", "disk in MiB (default: the template's)")
+	flags.StringVar(&f.req.Engine, "engine", "", "run on this `engine`: gvisor, firecracker or qemu (default: the server's)")
+	flags.StringSliceVar(&f.req.Requires, "require", nil, "fail unless the engine has this `feature`, such as docker (repeatable)")
 	f.env.addFlags(flags)
+	completeFlag(cmd, "engine", "gvisor", "firecracker", "qemu")
 	completeFlag(cmd, "template", "base")
 	_ = cmd.RegisterFlagCompletionFunc("from-snapshot", completeAll(snapshotChoices))
 }

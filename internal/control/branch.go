@@ -52,6 +52,9 @@ func (c *Control) createFromSnapshot(ctx context.Context, req api.CreateRequest)
 		return nil, fault.New(fault.BadRequest, "a sandbox keeps its snapshot's engine and disk_mib, and also its vcpu and memory_mib "+
 			`unless the snapshot is of kind "fs"; leave them out`)
 	}
+	if err := c.cfg.Node.Check(shapeOf(s.Heritage), req.Requires); err != nil {
+		return nil, err
+	}
 	return s, c.launch(ctx, func(ctx context.Context) ([]node.Resumed, error) {
 		defer c.noteSnapshotUse(ctx, snap.ID)
 		how, err := c.node.CreateFrom(ctx, ref(s), snap.ID, shapeOf(s.Heritage))

@@ -24,6 +24,7 @@ const (
 	maxMetadataValue = 2048
 	maxMetadataBytes = 16384
 	maxForks         = 100
+	maxRequires      = 16
 	maxPath          = 4095
 	// maxArgument is Linux's limit on one argument or variable.
 	maxArgument = 128<<10 - 1
@@ -134,6 +135,9 @@ func createProblems(req api.CreateRequest) (p problems) {
 	p.name(req.Name)
 	if req.FromTemplate != "" && req.FromSnapshot != "" {
 		p.add("give from_template or from_snapshot, not both")
+	}
+	if len(req.Requires) > maxRequires {
+		p.add("requires may name %d features, not %d", maxRequires, len(req.Requires))
 	}
 	p.between("vcpu", req.VCPU, 1, 64)
 	p.between("memory_mib", req.MemoryMiB, 256, 256<<10)

@@ -37,6 +37,9 @@ func (c *Control) Create(ctx context.Context, req api.CreateRequest) (*db.Sandbo
 	if err != nil {
 		return nil, err
 	}
+	if err := c.cfg.Node.Check(shapeOf(s.Heritage), req.Requires); err != nil {
+		return nil, err
+	}
 	return s, c.launch(ctx, func(ctx context.Context) ([]node.Resumed, error) {
 		return nil, c.node.Create(ctx, ref(s), shapeOf(s.Heritage))
 	}, s)
