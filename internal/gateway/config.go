@@ -7,6 +7,8 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+
+	"github.com/torpor-sandbox/torpor/internal/ca"
 )
 
 // Config holds the operator's exceptions. The zero value has none.
@@ -19,6 +21,13 @@ type Config struct {
 	Resolve map[string][]netip.Addr
 	// Logger receives refusals. Nil means slog.Default().
 	Logger *slog.Logger
+	// Source gives each sandbox its rules and secrets. With none, every link may
+	// reach every public address.
+	Source Source
+	// Sink receives the network log. It may be nil.
+	Sink Sink
+	// CA signs for the hosts that are intercepted. With none, TLS to them fails.
+	CA *ca.Authority
 }
 
 // ParseConfig reads the values of --allow-private (CIDR or IP) and --resolve
@@ -61,7 +70,8 @@ func ParseConfig(allowPrivate, resolve []string) (Config, error) {
 
 // normalized returns a copy in the form that lookups compare against.
 func (c Config) normalized() Config {
-	out := Config{Logger: c.Logger, Resolve: map[string][]netip.Addr{}}
+	out := c
+	out.AllowPrivate, out.Resolve = nil, map[string][]netip.Addr{}
 	if out.Logger == nil {
 		out.Logger = slog.Default()
 	}

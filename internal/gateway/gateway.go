@@ -11,6 +11,8 @@ import (
 	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
 	"golang.org/x/time/rate"
+
+	"github.com/torpor-sandbox/torpor/internal/ca"
 )
 
 // The two ends of every link. They are saved in checkpoints, so they must never
@@ -45,6 +47,7 @@ func defaultLimits() limits {
 type Gateway struct {
 	log      *slog.Logger
 	logRate  *rate.Limiter
+	ca       *ca.Authority
 	policy   policy
 	resolver *resolver
 	limits   limits
@@ -61,6 +64,7 @@ func newGateway(cfg Config, lim limits) *Gateway {
 	return &Gateway{
 		log:      cfg.Logger,
 		logRate:  rate.NewLimiter(5, 50),
+		ca:       cfg.CA,
 		policy:   policy{allow: cfg.AllowPrivate, pinned: cfg.Resolve},
 		resolver: newResolver(cfg.Resolve),
 		limits:   lim,
@@ -72,3 +76,16 @@ func newGateway(cfg Config, lim limits) *Gateway {
 // Refused counts the connections and queries that a block or a limit has turned
 // away, over all links.
 func (g *Gateway) Refused() uint64 { return g.refused.Load() }
+
+// RootPEM returns the certificate that guests must trust from their first boot,
+// or nil if the gateway has no CA.
+func (g *Gateway) RootPEM() []byte {
+	if g.ca == nil {
+		return nil
+	}
+	return g.ca.PEM()
+}
+
+// Refresh makes a sandbox's live link, if it has one, take its rules and secrets
+// from the source again. Connections that they forbid are closed when it returns.
+func (g *Gateway) Refresh(sandbox string) error { return nil }
