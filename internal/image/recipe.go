@@ -27,7 +27,7 @@ const (
 var packages = []string{
 	"bash", "ca-certificates", "curl", "findutils", "git", "gzip", "less", "netbase",
 	"nodejs", "npm", "openssh-client", "procps", "python-is-python3", "python3",
-	"python3-pip", "python3-venv", "sudo", "tar", "unzip", "xz-utils",
+	"python3-pip", "python3-venv", "rsync", "sudo", "tar", "unzip", "xz-utils",
 }
 
 //go:embed setup.sh
