@@ -9,16 +9,20 @@ import (
 
 	"github.com/torpor-sandbox/torpor/internal/cli"
 	"github.com/torpor-sandbox/torpor/internal/doctor"
+	"github.com/torpor-sandbox/torpor/internal/local"
 )
 
 func doctorCommand() *cobra.Command {
-	return &cobra.Command{
-		Use:     "doctor",
-		Short:   "Say what this host lacks for running sandboxes, and how to mend it",
+	var cache string
+	cmd := &cobra.Command{
+		Use:   "doctor",
+		Short: "Say what this host lacks for running sandboxes, and how to mend it",
+		Long: "Say what this host lacks for running sandboxes, and how to mend it. It exits with 1 if something is missing.\n\n" +
+			"A note is advice. Where Firecracker is installed, the notes cover its guide to production hosts.",
 		Example: "  sudo torpor doctor",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			findings := doctor.Examine(cli.DataDir(cmd))
+			findings := doctor.Examine(cli.DataDir(cmd), cache)
 			err := cli.Print(cmd, findings, func() {
 				for _, f := range findings {
 					fmt.Fprintf(cmd.OutOrStdout(), "%-8s %-14s %s\n", f.Level, f.Check, f.Detail)
@@ -33,4 +37,6 @@ func doctorCommand() *cobra.Command {
 			return err
 		},
 	}
+	cmd.Flags().StringVar(&cache, "cache", local.DefaultCache, "the server's cache `directory`, where Firecracker may be installed")
+	return cmd
 }

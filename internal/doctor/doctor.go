@@ -44,8 +44,10 @@ func required(check, detail string, err error, cure string) Finding {
 	if err != nil {
 		return Finding{check, Missing, err.Error(), cure}
 	}
-	return Finding{Check: check, Level: OK, Detail: detail}
+	return fine(check, detail)
 }
+
+func fine(check, detail string) Finding { return Finding{Check: check, Level: OK, Detail: detail} }
 
 // Blocker returns what keeps a server from starting on this host, if anything does.
 func Blocker() error {
@@ -58,8 +60,9 @@ func Blocker() error {
 	return errors.Join(problems...)
 }
 
-// Examine checks the host, and the file system that data is or would be on.
-func Examine(data string) []Finding {
+// Examine checks the host, the file system that data is or would be on, and the
+// engines on PATH or in the directory cache.
+func Examine(data, cache string) []Finding {
 	for _, err := os.Stat(data); err != nil && data != filepath.Dir(data); _, err = os.Stat(data) {
 		data = filepath.Dir(data)
 	}
@@ -70,7 +73,7 @@ func Examine(data string) []Finding {
 	if os.Geteuid() == 0 {
 		findings = append(findings, reflinks(data))
 	}
-	return findings
+	return append(findings, microVMs(data, cache)...)
 }
 
 func essentials() []Finding {
