@@ -323,6 +323,22 @@ paths:
         "101": {$ref: "#/components/responses/Upgraded"}
         default: {$ref: "#/components/responses/Error"}
 
+  /ports/{port}/connect:
+    parameters:
+      - $ref: "#/components/parameters/SandboxHeader"
+      - {name: port, in: path, required: true, description: Any but 49983., schema: {type: integer, minimum: 1, maximum: 65535}}
+    get:
+      operationId: connectPort
+      summary: Open a TCP connection to a port on the sandbox's localhost, over a WebSocket
+      description: |
+        Offer the subprotocols `torpor.tunnel.v1` and `token.<access token>`. Binary messages, of at most 1 MiB,
+        are the connection's bytes. The text message `eof` ends one direction, and the socket closes with 1000
+        once both have ended. The port need not be published. If nothing listens there, the answer is 409.
+      security: *inside
+      responses:
+        "101": {$ref: "#/components/responses/Upgraded"}
+        default: {$ref: "#/components/responses/Error"}
+
   /processes:
     parameters: [$ref: "#/components/parameters/SandboxHeader"]
     post:

@@ -1,4 +1,4 @@
-// Command torpor-agent is process 1 of every sandbox.
+// Command torpor-agent is process 1 of every sandbox, and with the argument "sftp" its SFTP server.
 package main
 
 import (
@@ -17,6 +17,9 @@ func main() {
 }
 
 func run() error {
+	if len(os.Args) == 2 && os.Args[1] == "sftp" {
+		return serveSFTP()
+	}
 	if os.Getpid() != 1 || len(os.Args) != 2 {
 		return fmt.Errorf("this program runs only as process 1 of a sandbox")
 	}

@@ -108,6 +108,8 @@ func (a *agent) routes() *agentrpc.Server {
 	agentrpc.Sum.HandleData(s, sumPieces)
 	agentrpc.Read.HandleData(s, readPieces)
 	agentrpc.Unpack.HandleData(s, a.unpack)
+
+	a.tunnelRoutes(s)
 	return s
 }
 

@@ -74,6 +74,7 @@ func New(c *control.Control, key string, log *slog.Logger) http.Handler {
 		"POST /exec/stream":                h.execStream,
 		"GET /exec/connect":                h.execConnect,
 		"GET /terminal":                    h.terminal,
+		"GET /ports/{port}/connect":        h.tunnel,
 		"POST /processes":                  startProcess,
 		"GET /processes":                   listProcesses,
 		"GET /processes/{process}":         getProcess,
