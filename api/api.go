@@ -22,6 +22,9 @@ const (
 	HeaderFileMode    = "X-Torpor-File-Mode"
 	HeaderTotalCount  = "X-Total-Count"
 
+	HeaderPreviewToken = "X-Superserve-Preview-Token"
+	QueryPreviewToken  = "superserve_preview_token"
+
 	ExecProtocol     = "superserve.exec.v1"
 	TerminalProtocol = "superserve.terminal.v1"
 )

@@ -8,6 +8,6 @@ output-options:
   skip-prune: true
   include-tags: [none]
   name-normalizer: ToCamelCaseWithInitialisms
-  additional-initialisms: [VCPU, MiB, PID, GID, OOM]
+  additional-initialisms: [VCPU, MiB, PID, GID, OOM, TS]
   prefer-skip-optional-pointer: true
   prefer-skip-optional-pointer-with-omitzero: true

@@ -4,9 +4,9 @@ info:
   version: "1"
   license: {name: Apache-2.0}
   description: |
-    Durable sandboxes for AI agents. Routes under `/sandboxes` and `/snapshots` take the API key.
-    The others act inside one sandbox. They take its access token, or the API key together with
-    the sandbox's id, and they wake it if it is paused.
+    Durable sandboxes for AI agents. Routes under `/exec`, `/terminal`, `/processes`, `/ports` and `/files`
+    act inside one sandbox. They take its access token, or the API key together with
+    the sandbox's id, and they wake it if it is paused. The others take the API key.
     A JSON body is at most 1 MiB, and an unknown field in one is refused.
 servers:
   - url: /
@@ -149,7 +149,7 @@ paths:
     post:
       operationId: forkSandbox
       summary: Start copies of a sandbox, all or none
-      description: Forks inherit files, processes, size, environment and both timeouts. They do not inherit metadata or auto_delete_seconds.
+      description: Forks inherit files, processes, size, environment, network rules, secrets and both timeouts. They do not inherit metadata, published ports or auto_delete_seconds.
       requestBody: {content: {application/json: {schema: {$ref: "#/components/schemas/ForkRequest"}}}}
       responses:
         "201": {description: The forks, content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Sandbox"}}}}}
@@ -159,7 +159,7 @@ paths:
     post:
       operationId: rollbackSandbox
       summary: Return a sandbox to a snapshot's memory and disk, and run it
-      description: Its id, token and settings stay. The snapshot may be another sandbox's, of the same template and size.
+      description: Its id, token, network rules, secrets and other settings stay. The snapshot may be another sandbox's, of the same template and size.
       requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/RollbackRequest"}}}}
       responses:
         "200": {$ref: "#/components/responses/Sandbox"}
@@ -244,6 +244,163 @@ paths:
         - {name: limit, in: query, description: The most changes to list., schema: {type: integer, minimum: 1, maximum: 100000, default: 10000}}
       responses:
         "200": {description: The differences, content: {application/json: {schema: {$ref: "#/components/schemas/Diff"}}}}
+        default: {$ref: "#/components/responses/Error"}
+
+  /sandboxes/{id}/network:
+    parameters: [$ref: "#/components/parameters/ID"]
+    get:
+      operationId: getNetworkLog
+      summary: Read a sandbox's network log, newest first, without waking it
+      description: At least its latest 10,000 connections are kept, and as many uses of secrets.
+      parameters:
+        - $ref: "#/components/parameters/LogLimit"
+        - {name: before, in: query, description: "A next_cursor, or an RFC 3339 time.", schema: {type: string}}
+        - {name: since, in: query, schema: {type: string, format: date-time}}
+        - {name: verdict, in: query, description: Only connections with this verdict., schema: {$ref: "#/components/schemas/Verdict"}}
+      responses:
+        "200": {description: A page of the log, content: {application/json: {schema: {$ref: "#/components/schemas/NetworkLog"}}}}
+        default: {$ref: "#/components/responses/Error"}
+  /sandboxes/{id}/network/rules:
+    parameters: [$ref: "#/components/parameters/ID"]
+    put:
+      operationId: setNetworkRules
+      summary: Replace the network rules of a sandbox, active or not, without waking it
+      description: Connections that the new rules forbid are closed before this answers.
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/Network"}}}}
+      responses:
+        "200": {description: "The rules, in their canonical spelling", content: {application/json: {schema: {$ref: "#/components/schemas/Network"}}}}
+        default: {$ref: "#/components/responses/Error"}
+
+  /providers:
+    get:
+      operationId: listProviders
+      summary: List the services whose hosts and auth are built in
+      responses:
+        "200": {description: The providers, content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Provider"}}}}}
+        default: {$ref: "#/components/responses/Error"}
+  /secrets:
+    post:
+      operationId: createSecret
+      summary: Store a secret, whose value no route returns
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/SecretRequest"}}}}
+      responses:
+        "201": {$ref: "#/components/responses/Secret"}
+        default: {$ref: "#/components/responses/Error"}
+    get:
+      operationId: listSecrets
+      summary: List secrets, by name
+      parameters: [$ref: "#/components/parameters/Limit", $ref: "#/components/parameters/Offset"]
+      responses:
+        "200":
+          description: The secrets
+          headers: {X-Total-Count: {$ref: "#/components/headers/Total"}}
+          content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Secret"}}}}
+        default: {$ref: "#/components/responses/Error"}
+  /secrets/{name}:
+    parameters: [$ref: "#/components/parameters/SecretName"]
+    get:
+      operationId: getSecret
+      summary: Get a secret, without its value
+      responses:
+        "200": {$ref: "#/components/responses/Secret"}
+        default: {$ref: "#/components/responses/Error"}
+    patch:
+      operationId: rotateSecret
+      summary: Give a secret a new value, from the next request on; stand-ins stay
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/RotateRequest"}}}}
+      responses:
+        "200": {$ref: "#/components/responses/Secret"}
+        default: {$ref: "#/components/responses/Error"}
+    delete:
+      operationId: deleteSecret
+      summary: Delete a secret, which revokes it in every sandbox and frees its name
+      responses:
+        "204": {description: Deleted}
+        default: {$ref: "#/components/responses/Error"}
+  /secrets/{name}/sandboxes:
+    parameters: [$ref: "#/components/parameters/SecretName"]
+    get:
+      operationId: listSecretHolders
+      summary: List the sandboxes that a secret is attached to, newest first
+      responses:
+        "200": {description: One entry for each binding, content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/SecretHolder"}}}}}
+        default: {$ref: "#/components/responses/Error"}
+  /secrets/{name}/audit:
+    parameters: [$ref: "#/components/parameters/SecretName"]
+    get:
+      operationId: getSecretAudit
+      summary: List the requests that used a secret or were refused it, newest first
+      description: The secret's id may take the place of its name, and does so for at least 30 days after it is deleted.
+      parameters:
+        - $ref: "#/components/parameters/LogLimit"
+        - {name: before, in: query, description: An event's id., schema: {type: integer, format: int64, minimum: 1}}
+        - {name: status, in: query, description: "`errors` is 4xx and 5xx.", schema: {type: string, enum: [2xx, 3xx, 4xx, 5xx, errors]}}
+      responses:
+        "200": {description: The requests, content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/AuditEvent"}}}}}
+        default: {$ref: "#/components/responses/Error"}
+  /sandboxes/{id}/secrets:
+    parameters: [$ref: "#/components/parameters/ID"]
+    post:
+      operationId: attachSecret
+      summary: Attach a secret to a sandbox without waking it
+      description: Commands that start afterwards find a stand-in in the variable. 409 if the sandbox has that variable already.
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/Binding"}}}}
+      responses:
+        "201": {description: Attached, content: {application/json: {schema: {$ref: "#/components/schemas/Binding"}}}}
+        default: {$ref: "#/components/responses/Error"}
+  /sandboxes/{id}/secrets/{env_key}:
+    parameters:
+      - $ref: "#/components/parameters/ID"
+      - {name: env_key, in: path, required: true, schema: {type: string}}
+    delete:
+      operationId: detachSecret
+      summary: Detach a secret; its stand-in is refused from the next request on
+      responses:
+        "204": {description: Detached}
+        default: {$ref: "#/components/responses/Error"}
+
+  /sandboxes/{id}/preview-ports:
+    parameters: [$ref: "#/components/parameters/ID"]
+    get:
+      operationId: listPreviewPorts
+      summary: List a sandbox's published ports
+      responses:
+        "200": {description: The ports, content: {application/json: {schema: {$ref: "#/components/schemas/PreviewPorts"}}}}
+        default: {$ref: "#/components/responses/Error"}
+    post:
+      operationId: publishPort
+      summary: Publish a port, or change its access
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/PublishRequest"}}}}
+      responses:
+        "200": {description: The port, content: {application/json: {schema: {$ref: "#/components/schemas/PreviewPort"}}}}
+        default: {$ref: "#/components/responses/Error"}
+  /sandboxes/{id}/preview-ports/{port}:
+    parameters: &previewPort
+      - $ref: "#/components/parameters/ID"
+      - {name: port, in: path, required: true, schema: {type: integer, minimum: 1024, maximum: 65535}}
+    delete:
+      operationId: unpublishPort
+      summary: Stop publishing a port, if it is published, and void its tokens
+      responses:
+        "204": {description: It is not published}
+        default: {$ref: "#/components/responses/Error"}
+  /sandboxes/{id}/preview-ports/{port}/token:
+    parameters: *previewPort
+    post:
+      operationId: createPreviewToken
+      summary: Make a token that opens one published port
+      requestBody: {content: {application/json: {schema: {$ref: "#/components/schemas/TokenRequest"}}}}
+      responses:
+        "200": {description: The token, content: {application/json: {schema: {$ref: "#/components/schemas/PreviewToken"}}}}
+        default: {$ref: "#/components/responses/Error"}
+  /sandboxes/{id}/preview-ports/{port}/token/rotate:
+    parameters: *previewPort
+    post:
+      operationId: rotatePreviewToken
+      summary: Void a port's tokens and cookies, and make a new token
+      requestBody: {content: {application/json: {schema: {$ref: "#/components/schemas/TokenRequest"}}}}
+      responses:
+        "200": {description: The token, content: {application/json: {schema: {$ref: "#/components/schemas/PreviewToken"}}}}
         default: {$ref: "#/components/responses/Error"}
 
   /sandboxes/{id}/export:
@@ -502,6 +659,7 @@ components:
     accessToken: {type: apiKey, in: header, name: X-Access-Token}
   parameters:
     ID: {name: id, in: path, required: true, description: "A UUID. A sandbox's may be written `sb-<region>-<uuid>`.", schema: {type: string}}
+    SecretName: {name: name, in: path, required: true, schema: {type: string}}
     ProcessID: {name: process, in: path, required: true, schema: {type: string}}
     SandboxHeader:
       name: X-Superserve-Sandbox-Id
@@ -515,6 +673,7 @@ components:
       description: Absolute, without `..`, at most 4,095 bytes, and not under /proc, /sys, /dev or /.torpor.
       schema: {type: string}
     Limit: {name: limit, in: query, description: Without it all are returned., schema: {type: integer, minimum: 1, maximum: 20000}}
+    LogLimit: {name: limit, in: query, schema: {type: integer, minimum: 1, maximum: 200, default: 50}}
     Offset: {name: offset, in: query, schema: {type: integer, minimum: 0}}
     OutputOffset: {name: offset, in: query, description: "Bytes of output to skip, counting both streams.", schema: {type: integer, format: int64, minimum: 0}}
   headers:
@@ -526,6 +685,7 @@ components:
     Error: {description: A refusal or failure, content: {application/json: {schema: {$ref: "#/components/schemas/ErrorBody"}}}}
     Sandbox: {description: The sandbox, content: {application/json: {schema: {$ref: "#/components/schemas/Sandbox"}}}}
     Snapshot: {description: The snapshot, content: {application/json: {schema: {$ref: "#/components/schemas/Snapshot"}}}}
+    Secret: {description: The secret, content: {application/json: {schema: {$ref: "#/components/schemas/Secret"}}}}
     Process: {description: The process, content: {application/json: {schema: {$ref: "#/components/schemas/Process"}}}}
     Snapshots:
       description: The snapshots
@@ -590,11 +750,33 @@ components:
     Strings: {type: object, additionalProperties: {type: string}, x-go-type: "map[string]string"}
     Network:
       type: object
-      description: Egress rules. This release enforces none, so it refuses any.
+      description: |
+        What a sandbox may reach. With no rule that is every public address. A fork, or a sandbox made from a snapshot,
+        inherits its rules unless it is given at least one of these lists, even an empty one; those then replace them all.
       additionalProperties: false
       properties:
-        allow_out: {type: array, nullable: true, items: {type: string}}
-        deny_out: {type: array, nullable: true, items: {type: string}}
+        allow_out:
+          type: array
+          nullable: true
+          maxItems: 256
+          items: {type: string}
+          x-omitempty: false
+          x-omitzero: true
+          description: Addresses, ranges and domains. If there are any, all else is blocked. `*.x.com` covers any depth, but not `x.com`.
+        deny_out: {type: array, nullable: true, maxItems: 256, items: {type: string}, x-omitempty: false, x-omitzero: true, description: Addresses and ranges. allow_out wins over them.}
+        http_rules: {type: array, nullable: true, maxItems: 256, items: {$ref: "#/components/schemas/HTTPRule"}, x-omitempty: false, x-omitzero: true}
+    HTTPRule:
+      type: object
+      description: |
+        Narrows what may be asked of a host that the lists allow. Of a host's rules the first to match decides.
+        A request that matches none is blocked if any of them allows something.
+      required: [host, action]
+      additionalProperties: false
+      properties:
+        host: {type: string, description: "A domain, as in allow_out."}
+        action: {type: string, description: "`allow` or `deny`."}
+        methods: {type: array, maxItems: 16, items: {type: string}, description: By default all.}
+        path: {type: string, description: "By default all. `*` is any text within a segment, and a segment `**` any number of segments."}
     Sandbox:
       type: object
       required: [id, name, status, template, engine, vcpu_count, memory_mib, disk_mib, created_at, metadata, preview_access]
@@ -610,7 +792,9 @@ components:
         disk_mib: {type: integer}
         created_at: &time {type: string, format: date-time, pattern: '\.\d{6}Z$', x-go-type: Time}
         metadata: {$ref: "#/components/schemas/Strings"}
-        preview_access: {type: string}
+        preview_access: {type: string, description: The access of a port that is published without one.}
+        network: {$ref: "#/components/schemas/Network"}
+        secrets: {type: array, items: {$ref: "#/components/schemas/Binding"}, description: Left out of lists.}
         access_token: {type: string, description: Constant for the sandbox's life. Left out of lists.}
         timeout_seconds: &optionalInt {type: integer, x-go-type-skip-optional-pointer: false}
         idle_timeout_seconds: *optionalInt
@@ -641,7 +825,10 @@ components:
         auto_delete_seconds: &autoDelete {type: integer, minimum: 0, maximum: 2592000, x-go-type-skip-optional-pointer: false, description: Delete after being paused this long.}
         metadata: {$ref: "#/components/schemas/Strings"}
         env_vars: {$ref: "#/components/schemas/Strings"}
-        secrets: {$ref: "#/components/schemas/Strings"}
+        secrets: &secrets
+          type: object
+          additionalProperties: {type: string}
+          description: From a variable's name to a secret's name, for at most 64 variables. An empty name leaves an inherited secret out.
         network: {$ref: "#/components/schemas/Network"}
         preview_access: {type: string, description: "`public` (the default) or `private`."}
     ForkRequest:
@@ -654,7 +841,7 @@ components:
         auto_delete_seconds: *autoDelete
         metadata: {$ref: "#/components/schemas/Strings"}
         env_vars: {$ref: "#/components/schemas/Strings"}
-        secrets: {$ref: "#/components/schemas/Strings"}
+        secrets: *secrets
         network: {$ref: "#/components/schemas/Network"}
         preview_access: {type: string}
     PatchRequest:
@@ -666,7 +853,7 @@ components:
         timeout_seconds: &timerChange {type: integer, nullable: true, x-go-type: TimerChange, x-omitzero: true}
         idle_timeout_seconds: *timerChange
         auto_delete_seconds: *timerChange
-        network: {allOf: [$ref: "#/components/schemas/Network"], x-go-type-skip-optional-pointer: false}
+        network: {allOf: [$ref: "#/components/schemas/Network"], x-go-type-skip-optional-pointer: false, description: 409 unless the sandbox is active.}
         preview_access: {type: string}
     RollbackRequest:
       type: object
@@ -774,6 +961,183 @@ components:
         signer: {type: string, description: The public key of the server that wrote the export.}
         skipped_count: {type: integer, description: "How many entries were not unpacked, such as devices."}
         skipped: {type: array, items: {type: string}, description: "The first 20 of them, each with the reason."}
+        unattached_secrets: {type: array, items: {$ref: "#/components/schemas/Binding"}, description: "Those that the sandbox had and does not have here. Attach each under the same env_key, and its old stand-in works again."}
+    Verdict: {type: string, enum: [allowed, blocked, failed]}
+    NetworkLog:
+      type: object
+      required: [data, next_cursor, has_more]
+      additionalProperties: false
+      properties:
+        data: {type: array, items: {$ref: "#/components/schemas/NetworkEvent"}}
+        next_cursor: *nullableString
+        has_more: {type: boolean}
+    NetworkEvent:
+      type: object
+      required: [kind, id, ts]
+      additionalProperties: false
+      properties:
+        kind: {type: string, description: "`connection`, or `request` for one that carried a stand-in."}
+        id: {type: integer, format: int64}
+        ts: *time
+        host: {type: string}
+        dst_ip: {type: string, description: Absent if no address was looked up.}
+        dst_port: *optionalInt
+        verdict: {$ref: "#/components/schemas/Verdict"}
+        match_rule: {type: string, description: "What decided: domain, cidr, internal-ip, implicit-deny, default, http-rule, name-mismatch, protocol or limit."}
+        reason: {type: string, description: Why it was blocked or failed.}
+        bytes_sent: &optionalBytes {type: integer, format: int64, x-go-type-skip-optional-pointer: false, description: Counted once the connection has ended.}
+        bytes_recv: *optionalBytes
+        method: {type: string, description: "Of a request, or of one that was blocked."}
+        path: {type: string, description: Without the query.}
+        status: {type: integer, description: What the sandbox was answered.}
+        upstream_status: {type: integer, description: Absent if the host did not answer.}
+        latency_ms: *optionalInt
+        secret_id: {type: string}
+        error_code: &errorCode
+          type: string
+          description: >-
+            credential_host_mismatch, credential_revoked, proxy_token_revoked, credential_needs_tls, egress_blocked,
+            upstream_failed, upstream_untrusted or response_unscrubbable.
+    AuditEvent:
+      type: object
+      required: [id, ts, sandbox_id, method, host, path, status]
+      additionalProperties: false
+      properties:
+        id: {type: integer, format: int64}
+        ts: *time
+        sandbox_id: {type: string}
+        sandbox_name: {type: string}
+        secret_id: {type: string}
+        method: {type: string}
+        host: {type: string}
+        path: {type: string, description: Without the query.}
+        status: {type: integer, description: What the sandbox was answered.}
+        upstream_status: {type: integer, description: Absent if the host did not answer.}
+        latency_ms: *optionalInt
+        error_code: *errorCode
+    SecretAuth:
+      type: object
+      description: The headers in which a secret travels. Give a type, or per_host.
+      additionalProperties: false
+      properties:
+        type: {type: string, description: "`bearer`, `basic`, `api-key` or `custom`."}
+        header: {type: string, description: For api-key.}
+        prefix: {type: string, description: "For api-key: what goes before the value."}
+        username: {type: string, description: "For basic, where the value is the password. By default the caller's, or else `x`."}
+        headers: {type: object, additionalProperties: {type: string}, description: "For custom: up to 8 templates by header name, each with `{{ value }}`."}
+        per_host: {type: array, maxItems: 16, items: {$ref: "#/components/schemas/HostAuth"}}
+    HostAuth:
+      type: object
+      description: The auth for some of a secret's hosts. No two may overlap.
+      required: [hosts, type]
+      additionalProperties: false
+      properties:
+        hosts: {type: array, items: {type: string}}
+        type: {type: string}
+        header: {type: string}
+        prefix: {type: string}
+        username: {type: string}
+        headers: {$ref: "#/components/schemas/Strings"}
+    SecretRequest:
+      type: object
+      description: Give a provider, or auth and hosts.
+      required: [name, value]
+      properties:
+        name: {type: string, maxLength: 128, pattern: "^[A-Za-z_][A-Za-z0-9_-]*$"}
+        value: &secretValue {type: string, description: At most 8 KiB on one line. Space around it is dropped.}
+        provider: {type: string}
+        auth: {$ref: "#/components/schemas/SecretAuth"}
+        hosts: {type: array, maxItems: 16, items: {type: string}, description: "Bare host names. Here `*.x.com` covers one label."}
+    RotateRequest:
+      type: object
+      required: [value]
+      properties:
+        value: *secretValue
+    Secret:
+      type: object
+      required: [id, name, auth_type, auth_config, hosts, created_at, updated_at]
+      additionalProperties: false
+      properties:
+        id: {type: string}
+        name: {type: string}
+        auth_type: &authType {type: string, description: "`bearer`, `basic`, `api-key`, `custom` or `per_host`."}
+        auth_config: {$ref: "#/components/schemas/SecretAuth"}
+        provider_shortcut: {type: string}
+        hosts: {type: array, items: {type: string}}
+        created_at: *time
+        updated_at: *time
+        last_used_at: *time
+    Provider:
+      type: object
+      required: [name, display, auth_type, auth_config, hosts, token_shape]
+      additionalProperties: false
+      properties:
+        name: {type: string}
+        display: {type: string}
+        auth_type: *authType
+        auth_config: {$ref: "#/components/schemas/SecretAuth"}
+        hosts: {type: array, items: {type: string}}
+        token_shape: {type: string, description: "How its stand-ins start, and `...`."}
+    Binding:
+      type: object
+      required: [env_key, secret_name]
+      additionalProperties: false
+      properties:
+        env_key: {type: string, maxLength: 128, pattern: "^[A-Za-z_][A-Za-z0-9_]*$"}
+        secret_name: {type: string}
+        revoked: {type: boolean, description: "In a reply: the secret has been deleted."}
+    SecretHolder:
+      type: object
+      required: [sandbox_id, sandbox_name, env_key, status]
+      additionalProperties: false
+      properties:
+        sandbox_id: {type: string}
+        sandbox_name: {type: string}
+        env_key: {type: string}
+        status: {$ref: "#/components/schemas/Status"}
+    Access: {type: string, enum: [public, private], description: A private port opens only to a token.}
+    PublishRequest:
+      type: object
+      description: Without access, a published port keeps its own and a new one gets the sandbox's preview_access.
+      required: [port]
+      properties:
+        port: {type: integer, minimum: 1024, maximum: 65535, description: Not 49983.}
+        access: {$ref: "#/components/schemas/Access"}
+    PreviewPort:
+      type: object
+      required: [port, token_version, access, url]
+      additionalProperties: false
+      properties:
+        port: {type: integer}
+        token_version: {type: integer, description: It rises at each rotation.}
+        access: {$ref: "#/components/schemas/Access"}
+        url: {type: string}
+    PreviewPorts:
+      type: object
+      required: [preview_access, ports]
+      additionalProperties: false
+      properties:
+        preview_access: {type: string}
+        ports: {type: array, items: {$ref: "#/components/schemas/PreviewPort"}}
+    TokenRequest:
+      type: object
+      properties:
+        expires_in_seconds: {type: integer, minimum: 1, maximum: 604800, x-go-type-skip-optional-pointer: false, description: By default it lasts until a rotation.}
+    PreviewToken:
+      type: object
+      required: [port, token_version, access, url, signed_url, token, header, query_param, preview_access]
+      additionalProperties: false
+      properties:
+        port: {type: integer}
+        token_version: {type: integer}
+        access: {$ref: "#/components/schemas/Access"}
+        url: {type: string}
+        signed_url: {type: string, description: "The url with the token, for a browser."}
+        token: {type: string}
+        header: {type: string, description: The name of the header that takes the token.}
+        query_param: {type: string, description: The name of the parameter that does.}
+        preview_access: {type: string}
+        expires_at: *time
     TerminalSize:
       type: object
       required: [cols, rows]

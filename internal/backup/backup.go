@@ -79,11 +79,14 @@ type run struct {
 
 // Run adds a generation to dst, which has the key of t's store and no other
 // writer, and then keeps the last keep, or all if that is 0. Damaged items are
-// in the result. After an error there is no new generation.
-func Run(ctx context.Context, t fsck.Target, database *db.DB, dst *store.Store, keep int) (*Result, error) {
+// in the result, with what is known to be damaged already. After an error there is no new generation.
+func Run(ctx context.Context, t fsck.Target, database *db.DB, dst *store.Store, keep int, known []node.Damage) (*Result, error) {
 	r := &run{Target: t, dst: dst, earlier: map[string]string{}, kin: kin[string]{}}
 	if err := r.begin(ctx); err != nil {
 		return nil, err
+	}
+	for _, d := range known {
+		r.problem(fsck.Owner{}, d)
 	}
 	seen := map[node.Item]bool{}
 	for range passes {

@@ -31,7 +31,7 @@ const (
 )
 
 // smallFiles are those of a data directory that a generation holds, if they exist.
-var smallFiles = []string{"admin.key", "signing.key", "trusted-servers"}
+var smallFiles = []string{"admin.key", "secrets.key", "gateway-ca.pem", "signing.key", "trusted-servers"}
 
 // Generation is the content of indexFile.
 type Generation struct {

@@ -43,7 +43,7 @@ func (c *Control) createFromSnapshot(ctx context.Context, req api.CreateRequest)
 	if err != nil {
 		return nil, err
 	}
-	s, err := newSandbox(req, snap.Heritage)
+	s, err := c.newSandbox(ctx, req, snap.Heritage)
 	if err != nil {
 		return nil, err
 	}
@@ -81,7 +81,7 @@ func (c *Control) Fork(ctx context.Context, id string, req api.ForkRequest) ([]*
 		overrides.PreviewAccess = cmp.Or(req.PreviewAccess, source.PreviewAccess)
 		refs := make([]node.Ref, len(forks))
 		for i := range forks {
-			s, err := newSandbox(overrides, source.Heritage)
+			s, err := c.newSandbox(ctx, overrides, source.Heritage)
 			if err != nil {
 				return err
 			}
@@ -114,13 +114,14 @@ func (c *Control) Rollback(ctx context.Context, id, snapshotID string) (s *db.Sa
 				"create a new sandbox from it instead", snap.ID, id)
 		}
 		before := *s
-		if err := c.move(ctx, db.Resuming, nil, s); err != nil {
+		// Today's rules and secrets stay, and must fit the snapshot's processes before those run.
+		if err := c.move(ctx, db.Resuming, func(s *db.Sandbox) { s.Bindings = bindings(s.Bindings).rollBack(snap.Bindings) }, s); err != nil {
 			return err
 		}
 		defer c.noteSnapshotUse(ctx, snap.ID)
 		how, replaced, err := c.node.Rollback(ctx, ref(s), snap.ID, shapeOf(s.Heritage))
 		if !replaced {
-			return errors.Join(err, c.move(ctx, before.Status, nil, s))
+			return errors.Join(err, c.move(ctx, before.Status, func(s *db.Sandbox) { s.Bindings = before.Bindings }, s))
 		}
 		return c.finishResume(ctx, s, how, err)
 	})

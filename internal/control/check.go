@@ -11,6 +11,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/torpor-sandbox/torpor/api"
+	"github.com/torpor-sandbox/torpor/internal/egress"
 	"github.com/torpor-sandbox/torpor/internal/fault"
 )
 
@@ -36,6 +37,13 @@ const (
 type problems []string
 
 func (p *problems) add(format string, args ...any) { *p = append(*p, fmt.Sprintf(format, args...)) }
+
+// lines adds each line of an error that is written for the user, if it is not nil.
+func (p *problems) lines(err error) {
+	if err != nil {
+		*p = append(*p, strings.Split(err.Error(), "\n")...)
+	}
+}
 
 func (p problems) err() error {
 	if len(p) == 0 {
@@ -117,20 +125,6 @@ func (p *problems) argument(field, value string) {
 	}
 }
 
-// access refuses the restrictions that this release cannot enforce: to ignore
-// one would leave a sandbox more open than its owner believes.
-func (p *problems) access(network api.Network, secrets map[string]string, preview string) {
-	if len(network.AllowOut)+len(network.DenyOut) > 0 {
-		p.add("this release has no per-sandbox egress rules; leave network out")
-	}
-	if len(secrets) > 0 {
-		p.add("this release stores no secrets; leave secrets out")
-	}
-	if preview != "" && preview != "public" && preview != "private" {
-		p.add("preview_access must be public or private")
-	}
-}
-
 func createProblems(req api.CreateRequest) (p problems) {
 	p.name(req.Name)
 	if req.FromTemplate != "" && req.FromSnapshot != "" {
@@ -145,26 +139,28 @@ func createProblems(req api.CreateRequest) (p problems) {
 	p.timers(req.TimeoutSeconds, req.IdleTimeoutSeconds, req.AutoDeleteSeconds)
 	p.metadata(req.Metadata)
 	p.env("env_vars", req.EnvVars)
-	p.access(req.Network, req.Secrets, req.PreviewAccess)
+	p.secrets(req.Secrets, req.EnvVars)
+	p.rules(req.Network)
+	p.access("preview_access", api.Access(req.PreviewAccess))
 	return p
 }
 
-func checkPatch(req api.PatchRequest) error {
+// checkPatch returns the request's network rules, if it has any.
+func checkPatch(req api.PatchRequest) (rules egress.Rules, _ error) {
 	var p problems
 	if reflect.ValueOf(req).IsZero() {
-		p.add("the body changes nothing; give name, metadata, a timer or preview_access")
+		p.add("the body changes nothing; give name, metadata, network, a timer or preview_access")
 	}
 	if req.Name != nil {
 		p.name(*req.Name)
 	}
 	p.timers(req.TimeoutSeconds.Seconds, req.IdleTimeoutSeconds.Seconds, req.AutoDeleteSeconds.Seconds)
 	p.metadata(req.Metadata)
-	var network api.Network
 	if req.Network != nil {
-		network = *req.Network
+		rules = p.rules(*req.Network)
 	}
-	p.access(network, nil, req.PreviewAccess)
-	return p.err()
+	p.access("preview_access", api.Access(req.PreviewAccess))
+	return rules, p.err()
 }
 
 // CheckExec reports all that is wrong with a command.

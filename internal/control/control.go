@@ -15,13 +15,20 @@ import (
 	"github.com/torpor-sandbox/torpor/internal/db"
 	"github.com/torpor-sandbox/torpor/internal/failpoint"
 	"github.com/torpor-sandbox/torpor/internal/fault"
+	"github.com/torpor-sandbox/torpor/internal/gateway"
+	"github.com/torpor-sandbox/torpor/internal/netlog"
 	"github.com/torpor-sandbox/torpor/internal/node"
+	"github.com/torpor-sandbox/torpor/internal/vault"
 )
 
 // Config describes a control plane.
 type Config struct {
 	DB   *db.DB
 	Node *node.Node
+	// Gateway is the node's. It takes policies from Vault, and gives events to NetLog.
+	Gateway *gateway.Gateway
+	Vault   *vault.Vault
+	NetLog  *netlog.Log
 	// Base is the default template's shape.
 	Base node.Shape
 	// ExecTimeout applies to a command that is waited for and names no limit.

@@ -30,7 +30,7 @@ func (c *Control) Create(ctx context.Context, req api.CreateRequest) (*db.Sandbo
 		return nil, fault.New(fault.NotFound, "no template is named %.128q; this server has %q", t, baseTemplate)
 	}
 	base := c.cfg.Base
-	s, err := newSandbox(req, db.Heritage{
+	s, err := c.newSandbox(ctx, req, db.Heritage{
 		Template: baseTemplate, Engine: cmp.Or(req.Engine, base.Engine), Image: base.Image,
 		VCPU: base.VCPU, MemoryMiB: base.MemoryMiB, DiskMiB: base.DiskMiB,
 	})
@@ -46,7 +46,7 @@ func (c *Control) Create(ctx context.Context, req api.CreateRequest) (*db.Sandbo
 }
 
 // newSandbox makes the row of a sandbox that inherits from h what req leaves unsaid.
-func newSandbox(req api.CreateRequest, h db.Heritage) (*db.Sandbox, error) {
+func (c *Control) newSandbox(ctx context.Context, req api.CreateRequest, h db.Heritage) (*db.Sandbox, error) {
 	id := uuid.New()
 	s := &db.Sandbox{
 		ID: id.String(), Name: req.Name, Status: db.Starting, Heritage: h, AccessToken: newToken(id), CreatedAt: now(),
@@ -59,7 +59,13 @@ func newSandbox(req api.CreateRequest, h db.Heritage) (*db.Sandbox, error) {
 	s.Env = mergeEnv(h.Env, req.EnvVars)
 	var p problems
 	p.env("env_vars, with those inherited,", s.Env)
-	return s, p.err()
+	if replacesRules(req.Network) {
+		s.Network = p.rules(req.Network)
+	}
+	if p != nil {
+		return nil, p.err()
+	}
+	return s, c.bind(ctx, s, req)
 }
 
 func mergeEnv(under, over map[string]string) map[string]string {

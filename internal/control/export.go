@@ -101,10 +101,17 @@ func (t *Transfers) Export(ctx context.Context, id string, filesOnly bool, clien
 }
 
 func settingsOf(s *db.Sandbox) export.Settings {
-	return export.Settings{
+	settings := export.Settings{
 		Name: s.Name, VCPU: s.VCPU, MemoryMiB: s.MemoryMiB, DiskMiB: s.DiskMiB, Env: s.Env, Metadata: s.Metadata, PreviewAccess: s.PreviewAccess,
 		TimeoutSeconds: s.TimeoutSeconds, IdleTimeoutSeconds: s.IdleTimeoutSeconds, AutoDeleteSeconds: s.AutoDeleteSeconds,
+		Network: s.Network,
 	}
+	for _, b := range s.Bindings {
+		if !b.Detached {
+			settings.Secrets = append(settings.Secrets, export.Secret{EnvKey: b.EnvKey, ID: b.SecretID, Name: b.SecretName, StandIns: b.StandIns})
+		}
+	}
+	return settings
 }
 
 // flatten writes a copy's changes against its template.

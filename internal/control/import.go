@@ -8,6 +8,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"regexp"
 	"slices"
 
 	"github.com/torpor-sandbox/torpor/api"
@@ -37,6 +38,8 @@ type Imported struct {
 	// Signer is empty for a plain tar.
 	Signer   string
 	Unpacked agentrpc.UnpackResult
+	// Unattached are the secrets that the sandbox had, and does not have here.
+	Unattached []api.Binding
 }
 
 // Import makes a sandbox of an export, a tar or a gzipped tar. Nothing is in the
@@ -112,22 +115,57 @@ func (t *Transfers) whyFilesOnly(req ImportRequest, m export.Manifest) (string, 
 }
 
 // importedRow checks settings as a create would, and makes the row.
-func (t *Transfers) importedRow(req ImportRequest, s export.Settings, machine *export.Machine) (*db.Sandbox, error) {
+func (t *Transfers) importedRow(ctx context.Context, req ImportRequest, s export.Settings, machine *export.Machine) (*db.Sandbox, error) {
 	create := api.CreateRequest{
 		Name: cmp.Or(req.Name, s.Name), VCPU: &s.VCPU, MemoryMiB: &s.MemoryMiB, DiskMiB: new(cmp.Or(req.DiskMiB, s.DiskMiB)),
-		EnvVars: s.Env, Metadata: s.Metadata, PreviewAccess: s.PreviewAccess,
+		EnvVars: s.Env, Metadata: s.Metadata, PreviewAccess: s.PreviewAccess, Network: NetworkOf(s.Network),
 		TimeoutSeconds: s.TimeoutSeconds, IdleTimeoutSeconds: s.IdleTimeoutSeconds, AutoDeleteSeconds: s.AutoDeleteSeconds,
 	}
 	if err := createProblems(create).err(); err != nil {
 		return nil, err
 	}
 	if machine == nil {
-		return newSandbox(create, db.Heritage{Template: baseTemplate, Engine: t.c.cfg.Base.Engine, Image: t.c.cfg.Base.Image})
+		return t.c.newSandbox(ctx, create, db.Heritage{Template: baseTemplate, Engine: t.c.cfg.Base.Engine, Image: t.c.cfg.Base.Image})
 	}
 	if *create.DiskMiB != s.DiskMiB {
 		return nil, fault.New(fault.BadRequest, "a raw disk keeps its size of %d MiB; leave disk_mib out, or import the files alone", s.DiskMiB)
 	}
-	return newSandbox(create, db.Heritage{Template: machine.Template, Engine: machine.Engine, Image: machine.Image})
+	return t.c.newSandbox(ctx, create, db.Heritage{Template: machine.Template, Engine: machine.Engine, Image: machine.Image})
+}
+
+var standIn = regexp.MustCompile(`^[A-Za-z0-9_-]{24,128}$`)
+
+// importSecrets attaches a secret only if this server wrote the export and still
+// has that very one: a namesake may be another credential, and a file must not
+// help itself to it. The other stand-ins wait for the user to attach theirs.
+func (t *Transfers) importSecrets(ctx context.Context, req ImportRequest, m export.Manifest, result *Imported) error {
+	own, err := t.PublicKey()
+	if err != nil && len(m.Settings.Secrets) > 0 {
+		return err
+	}
+	s, seen := result.Sandbox, map[string]bool{}
+	for i, e := range m.Settings.Secrets {
+		_, inEnv := s.Env[e.EnvKey]
+		sound := i < maxBindings && !inEnv && envKey.MatchString(e.EnvKey) && secretName.MatchString(e.Name) &&
+			len(e.StandIns) > 0 && len(e.StandIns) <= maxStandIns && !seen[e.EnvKey+"="]
+		for _, text := range e.StandIns {
+			sound, seen[text] = sound && standIn.MatchString(text) && !seen[text], true
+		}
+		if seen[e.EnvKey+"="] = true; !sound {
+			return fault.New(fault.BadRequest, "the export's list of secrets is not valid; export it again")
+		}
+		s.Bindings = append(s.Bindings, db.Binding{EnvKey: e.EnvKey, SecretName: e.Name, StandIns: e.StandIns, Detached: true})
+		secret, err := t.c.usableSecret(ctx, e.EnvKey, e.Name)
+		if err != nil && fault.CodeOf(err) == "" {
+			return err
+		}
+		if err == nil && req.Operator && own == m.Signer && secret.ID == e.ID {
+			s.Bindings = bindings(s.Bindings).attach(e.EnvKey, secret)
+		} else {
+			result.Unattached = append(result.Unattached, api.Binding{EnvKey: e.EnvKey, SecretName: e.Name})
+		}
+	}
+	return nil
 }
 
 const lostInImport = "it was imported as files alone"
@@ -146,7 +184,10 @@ func (t *Transfers) receiveExport(ctx context.Context, req ImportRequest, body *
 	} else if result.WhyFilesOnly != "" {
 		machine = nil
 	}
-	if result.Sandbox, err = t.importedRow(req, r.Manifest.Settings, machine); err != nil {
+	if result.Sandbox, err = t.importedRow(ctx, req, r.Manifest.Settings, machine); err != nil {
+		return nil, "", err
+	}
+	if err := t.importSecrets(ctx, req, r.Manifest, result); err != nil {
 		return nil, "", err
 	}
 	shape := shapeOf(result.Sandbox.Heritage)
@@ -189,7 +230,7 @@ func (t *Transfers) receiveTar(ctx context.Context, req ImportRequest, body *buf
 	base := t.c.cfg.Base
 	result.WhyFilesOnly = "a tar holds files alone"
 	settings := export.Settings{Name: "imported", VCPU: base.VCPU, MemoryMiB: base.MemoryMiB, DiskMiB: base.DiskMiB}
-	if result.Sandbox, err = t.importedRow(req, settings, nil); err != nil {
+	if result.Sandbox, err = t.importedRow(ctx, req, settings, nil); err != nil {
 		return nil, "", err
 	}
 	if files, err = t.c.node.Blank(shapeOf(result.Sandbox.Heritage)); err == nil {

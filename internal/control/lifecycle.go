@@ -131,14 +131,21 @@ func (c *Control) remove(ctx context.Context, rows ...*db.Sandbox) error {
 
 // Patch changes a sandbox's settings.
 func (c *Control) Patch(ctx context.Context, id string, req api.PatchRequest) error {
-	if err := checkPatch(req); err != nil {
+	rules, err := checkPatch(req)
+	if err != nil {
 		return err
 	}
 	return c.with(ctx, id, func(ctx context.Context, s *db.Sandbox) error {
-		if req.Network != nil && s.Status != db.Active {
-			return fault.New(fault.Conflict, "cannot change the network of sandbox %s: it is %s; resume it first", id, s.Status)
+		if req.Network == nil {
+			return c.db.UpdateSandboxes(ctx, func(s *db.Sandbox) { applyPatch(s, req) }, s)
 		}
-		return c.db.UpdateSandboxes(ctx, func(s *db.Sandbox) { applyPatch(s, req) }, s)
+		if s.Status != db.Active {
+			return fault.New(fault.Conflict, "cannot change the network of sandbox %s: it is %s; resume it first, or use PUT /sandboxes/{id}/network/rules", id, s.Status)
+		}
+		return c.changePolicy(ctx, s, func(s *db.Sandbox) {
+			applyPatch(s, req)
+			s.Network = rules
+		})
 	})
 }
 

@@ -88,7 +88,8 @@ func (s *Session) Start(ctx context.Context, id string, req api.ExecRequest, mod
 		return agentrpc.Process{}, err
 	}
 	args := agentrpc.StartArgs{
-		ID: id, Argv: []string{"/bin/sh", "-c", req.Command}, Label: req.Command, Env: mergeEnv(s.sandbox.Env, req.Env),
+		ID: id, Argv: []string{"/bin/sh", "-c", req.Command}, Label: req.Command,
+		Env: mergeEnv(mergeEnv(s.sandbox.Env, bindings(s.sandbox.Bindings).env()), req.Env),
 		Dir: req.WorkingDir, Timeout: s.Timeout(req, mode), Stdin: req.Stdin,
 	}
 	if len(req.Args) > 0 {

@@ -193,7 +193,7 @@ func (c *Control) DeleteSnapshot(ctx context.Context, id string) error {
 	}
 	defer end()
 	defer c.locks.lock(id)()
-	if _, err := c.changeSnapshot(ctx, id, func(snap *db.Snapshot) { snap.Status, snap.Env = db.Deleting, nil }); err != nil {
+	if _, err := c.changeSnapshot(ctx, id, func(snap *db.Snapshot) { snap.Status, snap.Env, snap.Bindings = db.Deleting, nil, nil }); err != nil {
 		return err
 	}
 	return c.removeSnapshot(ctx, id)

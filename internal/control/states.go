@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/torpor-sandbox/torpor/internal/db"
+	"github.com/torpor-sandbox/torpor/internal/egress"
 	"github.com/torpor-sandbox/torpor/internal/fault"
 	"github.com/torpor-sandbox/torpor/internal/node"
 )
@@ -70,6 +71,7 @@ func enter(s *db.Sandbox, to db.Status, at time.Time) {
 		s.DeleteAt, s.Sunk = time.Time{}, false
 	case db.Deleting:
 		s.DeleteAt, s.Env, s.Metadata, s.AccessToken = time.Time{}, nil, nil, ""
+		s.Network, s.Bindings, s.Ports = egress.Rules{}, nil, nil
 	}
 }
 

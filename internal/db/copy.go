@@ -73,10 +73,11 @@ func (d *DB) CopyTo(ctx context.Context, path string) error {
 func (d *DB) KeepOnly(ctx context.Context, keptSandboxes []*Sandbox, keptSnapshots []*Snapshot) error {
 	return d.write(ctx, func(tx *sql.Tx) error {
 		_, err := tx.ExecContext(ctx, `
-			UPDATE sandboxes SET status = 'deleted', env = '{}', metadata = '{}', access_token = '', delete_at = NULL WHERE status <> 'deleted';
+			UPDATE sandboxes SET status = 'deleted', env = '{}', metadata = '{}', access_token = '', delete_at = NULL,
+				network = '', bindings = '', ports = '' WHERE status <> 'deleted';
 			DELETE FROM sandbox_metadata;
 			UPDATE snapshots SET idempotency_key = '' WHERE status IN ('creating', 'ready');
-			UPDATE snapshots SET status = 'deleted', env = '{}' WHERE status NOT IN ('deleted', 'failed')`)
+			UPDATE snapshots SET status = 'deleted', env = '{}', bindings = '' WHERE status NOT IN ('deleted', 'failed')`)
 		if err != nil {
 			return err
 		}
@@ -90,7 +91,8 @@ func (d *DB) KeepOnly(ctx context.Context, keptSandboxes []*Sandbox, keptSnapsho
 				return err
 			}
 		}
-		return nil
+		_, err = tx.ExecContext(ctx, "DELETE FROM events WHERE secret_id = '' AND sandbox_id IN (SELECT id FROM sandboxes WHERE status = 'deleted')")
+		return err
 	})
 }
 

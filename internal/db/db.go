@@ -1,4 +1,5 @@
-// Package db keeps what users asked for: sandboxes, snapshots and their settings.
+// Package db keeps what users asked for: sandboxes, snapshots, secrets and their
+// settings. It keeps the network log too.
 package db
 
 import (
@@ -48,7 +49,8 @@ func Open(ctx context.Context, path string) (*DB, error) {
 	}
 	_ = f.Close()
 	options := url.Values{
-		"_pragma": {"busy_timeout(10000)", "journal_mode(WAL)", "synchronous(FULL)"},
+		// With secure_delete, a value that was replaced does not linger in a free page.
+		"_pragma": {"busy_timeout(10000)", "journal_mode(WAL)", "synchronous(FULL)", "secure_delete(ON)"},
 		"_txlock": {"immediate"},
 	}
 	pool, err := sql.Open("sqlite", (&url.URL{Scheme: "file", Path: path, RawQuery: options.Encode()}).String())

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"maps"
 	"time"
+
+	"github.com/torpor-sandbox/torpor/internal/egress"
 )
 
 // Status is a sandbox's state. Package control owns the transitions.
@@ -31,7 +33,10 @@ type Heritage struct {
 	// A nil timer is off.
 	TimeoutSeconds, IdleTimeoutSeconds *int
 	// Family is the id of the first ancestor. Its members share most of their data.
-	Family string
+	Family  string
+	Network egress.Rules
+	// Bindings has the latest last.
+	Bindings []Binding
 }
 
 func (h *Heritage) columns() []column {
@@ -39,6 +44,7 @@ func (h *Heritage) columns() []column {
 		{"template", &h.Template}, {"engine", &h.Engine}, {"image", &h.Image},
 		{"vcpu", &h.VCPU}, {"memory_mib", &h.MemoryMiB}, {"disk_mib", &h.DiskMiB}, {"env", object{&h.Env}},
 		{"timeout_seconds", &h.TimeoutSeconds}, {"idle_timeout_seconds", &h.IdleTimeoutSeconds}, {"family", &h.Family},
+		{"network", document{&h.Network}}, {"bindings", document{&h.Bindings}},
 	}
 }
 
@@ -66,6 +72,17 @@ type Sandbox struct {
 	// Sunk is set once a paused sandbox is known to be in the store.
 	Sunk                              bool
 	SourceSandboxID, SourceSnapshotID string
+	// Ports are those that are published, in rising order.
+	Ports []Port
+}
+
+// Port is a published port.
+type Port struct {
+	Port   int    `json:"port"`
+	Access string `json:"access"`
+	// Key signs the port's tokens. A rotation replaces it and raises Version.
+	Key     []byte `json:"key"`
+	Version int    `json:"version"`
 }
 
 var sandboxes = newTable("sandboxes", func(s *Sandbox) []column {
@@ -75,7 +92,7 @@ var sandboxes = newTable("sandboxes", func(s *Sandbox) []column {
 		{"auto_delete_seconds", &s.AutoDeleteSeconds}, {"created_at", micros{&s.CreatedAt}}, {"used_at", micros{&s.UsedAt}},
 		{"pause_at", micros{&s.PauseAt}}, {"delete_at", micros{&s.DeleteAt}}, {"paused_at", micros{&s.PausedAt}},
 		{"pause_reason", &s.PauseReason}, {"last_resume", &s.LastResume}, {"last_resume_reason", &s.LastResumeReason},
-		{"error", &s.Error}, {"sunk", &s.Sunk},
+		{"error", &s.Error}, {"sunk", &s.Sunk}, {"ports", document{&s.Ports}},
 		{"source_sandbox_id", &s.SourceSandboxID}, {"source_snapshot_id", &s.SourceSnapshotID},
 	}, s.columns()...)
 })
@@ -111,7 +128,7 @@ func indexMetadata(ctx context.Context, tx *sql.Tx, s *Sandbox) error {
 
 // UpdateSandboxes applies change to all of the rows or none, here and in the
 // database. The error is ErrStale if one has changed since it was read. Maps
-// must be replaced, not edited.
+// and slices must be replaced, not edited.
 func (d *DB) UpdateSandboxes(ctx context.Context, change func(*Sandbox), rows ...*Sandbox) error {
 	next := make([]Sandbox, len(rows))
 	err := d.write(ctx, func(tx *sql.Tx) error {
@@ -122,6 +139,11 @@ func (d *DB) UpdateSandboxes(ctx context.Context, change func(*Sandbox), rows ..
 				return err
 			}
 			next[i].Epoch++
+			if next[i].Status == Deleted {
+				if _, err := tx.ExecContext(ctx, "DELETE FROM events WHERE sandbox_id = $1 AND secret_id = ''", old.ID); err != nil {
+					return err
+				}
+			}
 			if !maps.Equal(old.Metadata, next[i].Metadata) {
 				_, err := tx.ExecContext(ctx, "DELETE FROM sandbox_metadata WHERE sandbox_id = $1", old.ID)
 				if err := errors.Join(err, indexMetadata(ctx, tx, &next[i])); err != nil {

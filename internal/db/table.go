@@ -6,6 +6,7 @@ import (
 	"database/sql/driver"
 	"encoding/json"
 	"fmt"
+	"reflect"
 	"strings"
 	"time"
 )
@@ -16,7 +17,8 @@ type column struct {
 	field any
 }
 
-// A table maps rows to values of T. Its first two columns are id and epoch.
+// A table maps rows to values of T. Its first column is id, and if rows are
+// updated the second is epoch.
 type table[T any] struct {
 	name                   string
 	columns                func(*T) []column
@@ -134,18 +136,23 @@ func (f *filter) search(s Search) {
 	}
 }
 
-// list returns one page of the rows that pass f, and how many pass in all.
-func (t table[T]) list(ctx context.Context, d *DB, f filter, order string, page Page) (rows []*T, total int, err error) {
-	where := "WHERE " + strings.Join(f.clauses, " AND ")
+// query completes a SELECT.
+func (f *filter) query(selects, order string, page Page) string {
 	limit := int64(page.Limit)
 	if limit == 0 {
 		limit = 1 << 62
 	}
-	query := fmt.Sprintf("%s%s ORDER BY %s LIMIT %d OFFSET %d", t.selects, where, order, limit, page.Offset)
-	if rows, err = t.scan(d.sql.QueryContext(ctx, query, f.args...)); err != nil || page == (Page{}) {
+	return fmt.Sprintf("%s%s ORDER BY %s LIMIT %d OFFSET %d", selects, f.where(), order, limit, page.Offset)
+}
+
+func (f *filter) where() string { return "WHERE " + strings.Join(f.clauses, " AND ") }
+
+// list returns one page of the rows that pass f, and how many pass in all.
+func (t table[T]) list(ctx context.Context, d *DB, f filter, order string, page Page) (rows []*T, total int, err error) {
+	if rows, err = t.scan(d.sql.QueryContext(ctx, f.query(t.selects, order, page), f.args...)); err != nil || page == (Page{}) {
 		return rows, len(rows), err
 	}
-	err = d.sql.QueryRowContext(ctx, "SELECT count(*) FROM "+t.name+" "+where, f.args...).Scan(&total)
+	err = d.sql.QueryRowContext(ctx, "SELECT count(*) FROM "+t.name+" "+f.where(), f.args...).Scan(&total)
 	return rows, total, err
 }
 
@@ -180,4 +187,22 @@ func (o object) Value() (driver.Value, error) {
 func (o object) Scan(value any) error {
 	text, _ := value.(string)
 	return json.Unmarshal([]byte(text), o.m)
+}
+
+// document stores what a pointer points to as JSON, and a zero value as no text.
+type document struct{ pointer any }
+
+func (d document) Value() (driver.Value, error) {
+	if reflect.ValueOf(d.pointer).Elem().IsZero() {
+		return "", nil
+	}
+	text, err := json.Marshal(d.pointer)
+	return string(text), err
+}
+
+func (d document) Scan(value any) error {
+	if text, _ := value.(string); text != "" {
+		return json.Unmarshal([]byte(text), d.pointer)
+	}
+	return nil
 }

@@ -8,6 +8,8 @@ import (
 	"io/fs"
 	"regexp"
 	"time"
+
+	"github.com/torpor-sandbox/torpor/internal/egress"
 )
 
 const (
@@ -71,6 +73,16 @@ type Settings struct {
 	TimeoutSeconds     *int              `json:"timeout_seconds,omitempty"`
 	IdleTimeoutSeconds *int              `json:"idle_timeout_seconds,omitempty"`
 	AutoDeleteSeconds  *int              `json:"auto_delete_seconds,omitempty"`
+	Network            egress.Rules      `json:"network,omitzero"`
+	Secrets            []Secret          `json:"secrets,omitempty"`
+}
+
+// Secret is what the sandbox knows of a secret that is attached to it.
+type Secret struct {
+	EnvKey   string   `json:"env_key"`
+	ID       string   `json:"id"`
+	Name     string   `json:"name"`
+	StandIns []string `json:"stand_ins"`
 }
 
 // Machine is what the raw disk and the memory need in order to run.

@@ -30,11 +30,15 @@ type server struct {
 	keyHash   [sha256.Size]byte
 	log       *slog.Logger
 	mux       *http.ServeMux
+
+	previewURL PreviewURL
 }
 
 // New returns the API. key is the operator's.
-func New(c *control.Control, key string, log *slog.Logger) http.Handler {
-	h := &server{control: c, transfers: control.NewTransfers(c), keyHash: sha256.Sum256([]byte(key)), log: log, mux: http.NewServeMux()}
+func New(c *control.Control, key string, log *slog.Logger, previewURL PreviewURL) http.Handler {
+	h := &server{
+		control: c, transfers: control.NewTransfers(c), keyHash: sha256.Sum256([]byte(key)), log: log, mux: http.NewServeMux(), previewURL: previewURL,
+	}
 	for pattern, fn := range map[string]handler{
 		"GET /health":       h.health,
 		"GET /openapi.yaml": openAPI,
@@ -66,6 +70,25 @@ func New(c *control.Control, key string, log *slog.Logger) http.Handler {
 		"GET /diff":                        h.diff,
 		"GET /sandboxes/{id}/export":       h.export,
 		"POST /sandboxes/import":           h.importSandbox,
+
+		"GET /sandboxes/{id}/network":          h.networkLog,
+		"PUT /sandboxes/{id}/network/rules":    h.setNetwork,
+		"POST /sandboxes/{id}/secrets":         h.attachSecret,
+		"DELETE /sandboxes/{id}/secrets/{key}": h.detachSecret,
+		"GET /providers":                       listProviders,
+		"POST /secrets":                        h.createSecret,
+		"GET /secrets":                         h.listSecrets,
+		"GET /secrets/{name}":                  h.getSecret,
+		"PATCH /secrets/{name}":                h.rotateSecret,
+		"DELETE /secrets/{name}":               h.deleteSecret,
+		"GET /secrets/{name}/sandboxes":        h.listHolders,
+		"GET /secrets/{name}/audit":            h.audit,
+
+		"GET /sandboxes/{id}/preview-ports":                      h.listPorts,
+		"POST /sandboxes/{id}/preview-ports":                     h.publish,
+		"DELETE /sandboxes/{id}/preview-ports/{port}":            h.unpublish,
+		"POST /sandboxes/{id}/preview-ports/{port}/token":        h.previewToken(false),
+		"POST /sandboxes/{id}/preview-ports/{port}/token/rotate": h.previewToken(true),
 	} {
 		h.handle(pattern, h.keyed(fn))
 	}
@@ -129,7 +152,7 @@ func (h *server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 // unrouted answers in the error envelope, which the mux's own replies lack.
 func (h *server) unrouted(w http.ResponseWriter, r *http.Request) error {
 	var allowed []string
-	for _, method := range []string{http.MethodGet, http.MethodPost, http.MethodPatch, http.MethodDelete} {
+	for _, method := range []string{http.MethodGet, http.MethodPost, http.MethodPut, http.MethodPatch, http.MethodDelete} {
 		if _, pattern := h.mux.Handler(&http.Request{Method: method, URL: r.URL}); strings.HasPrefix(pattern, method) {
 			allowed = append(allowed, method)
 		}

@@ -1,10 +1,12 @@
 package httpapi
 
 import (
+	"context"
 	"net/http"
 	"strings"
 
 	"github.com/torpor-sandbox/torpor/api"
+	"github.com/torpor-sandbox/torpor/internal/control"
 	"github.com/torpor-sandbox/torpor/internal/db"
 	"github.com/torpor-sandbox/torpor/internal/node"
 )
@@ -14,7 +16,7 @@ func (h *server) listed(s *db.Sandbox) api.Sandbox {
 	out := api.Sandbox{
 		ID: s.ID, Name: s.Name, Status: api.Status(s.Status), Template: s.Template, Engine: s.Engine,
 		VCPUCount: s.VCPU, MemoryMiB: s.MemoryMiB, DiskMiB: s.DiskMiB, CreatedAt: api.Time{Time: s.CreatedAt},
-		Metadata: s.Metadata, PreviewAccess: s.PreviewAccess,
+		Metadata: s.Metadata, PreviewAccess: s.PreviewAccess, Network: control.NetworkOf(s.Network),
 		TimeoutSeconds: s.TimeoutSeconds, IdleTimeoutSeconds: s.IdleTimeoutSeconds,
 		AutoDeleteSeconds: s.AutoDeleteSeconds, AutoDeleteAt: api.Time{Time: s.DeleteAt},
 		LastResume: s.LastResume, LastResumeReason: s.LastResumeReason,
@@ -35,11 +37,20 @@ func (h *server) listed(s *db.Sandbox) api.Sandbox {
 	return out
 }
 
-// whole is a sandbox with its access token.
-func (h *server) whole(s *db.Sandbox) api.Sandbox {
-	out := h.listed(s)
+// whole is a sandbox with its access token and secrets.
+func (h *server) whole(ctx context.Context, s *db.Sandbox) (out api.Sandbox, err error) {
+	out = h.listed(s)
 	out.AccessToken = s.AccessToken
-	return out
+	out.Secrets, err = h.control.Bindings(ctx, s)
+	return out, err
+}
+
+func (h *server) replyWhole(w http.ResponseWriter, r *http.Request, status int, s *db.Sandbox) error {
+	out, err := h.whole(r.Context(), s)
+	if err != nil {
+		return err
+	}
+	return reply(w, status, out)
 }
 
 func (h *server) create(w http.ResponseWriter, r *http.Request) error {
@@ -52,7 +63,7 @@ func (h *server) create(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	return reply(w, http.StatusCreated, h.whole(s))
+	return h.replyWhole(w, r, http.StatusCreated, s)
 }
 
 func (h *server) list(w http.ResponseWriter, r *http.Request) error {
@@ -87,7 +98,7 @@ func (h *server) get(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	return reply(w, http.StatusOK, h.whole(s))
+	return h.replyWhole(w, r, http.StatusOK, s)
 }
 
 func (h *server) patch(w http.ResponseWriter, r *http.Request) error {
@@ -111,5 +122,5 @@ func (h *server) resume(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	return reply(w, http.StatusOK, h.whole(s))
+	return h.replyWhole(w, r, http.StatusOK, s)
 }

@@ -91,7 +91,13 @@ func (h *server) fork(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	return reply(w, http.StatusCreated, each(forks, h.whole))
+	out := make([]api.Sandbox, len(forks))
+	for i, s := range forks {
+		if out[i], err = h.whole(r.Context(), s); err != nil {
+			return err
+		}
+	}
+	return reply(w, http.StatusCreated, out)
 }
 
 func (h *server) rollback(w http.ResponseWriter, r *http.Request) error {
@@ -103,7 +109,7 @@ func (h *server) rollback(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	return reply(w, http.StatusOK, h.whole(s))
+	return h.replyWhole(w, r, http.StatusOK, s)
 }
 
 func (h *server) lineage(w http.ResponseWriter, r *http.Request) error {

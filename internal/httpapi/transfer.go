@@ -101,9 +101,13 @@ func (h *server) importSandbox(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return refuseSender(w, r, err)
 	}
+	sandbox, err := h.whole(r.Context(), result.Sandbox)
+	if err != nil {
+		return err
+	}
 	out := api.Imported{
-		Sandbox: h.whole(result.Sandbox), Kind: api.ImportKindWhole, Reason: result.WhyFilesOnly, Signer: result.Signer,
-		SkippedCount: result.Unpacked.Skipped, Skipped: result.Unpacked.Named,
+		Sandbox: sandbox, Kind: api.ImportKindWhole, Reason: result.WhyFilesOnly, Signer: result.Signer,
+		SkippedCount: result.Unpacked.Skipped, Skipped: result.Unpacked.Named, UnattachedSecrets: result.Unattached,
 	}
 	if result.WhyFilesOnly != "" {
 		out.Kind = api.ImportKindFiles

@@ -17,13 +17,15 @@ import (
 	"github.com/torpor-sandbox/torpor/internal/fsck"
 	"github.com/torpor-sandbox/torpor/internal/node"
 	"github.com/torpor-sandbox/torpor/internal/store"
+	"github.com/torpor-sandbox/torpor/internal/vault"
 )
 
 // The operator's commands.
 const (
-	Backup  = "backup"
-	Fsck    = "fsck"
-	Collect = "gc"
+	Backup    = "backup"
+	Fsck      = "fsck"
+	Collect   = "gc"
+	RotateKey = "rotate-key"
 )
 
 // Command is what an operator asks of an installation.
@@ -39,9 +41,10 @@ type Command struct {
 
 // Outcome has the field of the command that ran.
 type Outcome struct {
-	Backup    *backup.Result `json:"backup,omitempty"`
-	Fsck      *fsck.Report   `json:"fsck,omitempty"`
-	Collected *Collected     `json:"collected,omitempty"`
+	Backup    *backup.Result  `json:"backup,omitempty"`
+	Fsck      *fsck.Report    `json:"fsck,omitempty"`
+	Collected *Collected      `json:"collected,omitempty"`
+	Rotation  *vault.Rotation `json:"rotation,omitempty"`
 }
 
 // Collected is what a collection freed, and what the store holds after it.
@@ -76,11 +79,14 @@ func Operate(ctx context.Context, data string, command Command, progress func(st
 	if err := refuseHalfRestored(data); err != nil {
 		return nil, err
 	}
+	p := &parts{data: data}
+	if command.Name == RotateKey {
+		return p.rotateAtRest(ctx)
+	}
 	where, err := readPlace(data)
 	if err != nil {
 		return nil, err
 	}
-	p := &parts{data: data}
 	var sunk []node.Item
 	if p.store, sunk, err = openStore(data, where, false); err != nil {
 		return nil, err
@@ -114,9 +120,13 @@ func (p *parts) operate(ctx context.Context, command Command, progress func(stri
 			err = errors.New("the database opened only at the second try; run this again")
 		} else if sound {
 			p.checkKey(report)
-			err = fsck.Run(ctx, target, report)
+			lost, lostErr := p.checkSecrets(ctx)
+			report.Add(fsck.Owner{}, lost...)
+			err = errors.Join(lostErr, fsck.Run(ctx, target, report))
 		}
 		return &Outcome{Fsck: report}, err
+	case RotateKey:
+		return p.rotate(ctx)
 	case Collect:
 		freed, err := p.node.Collect(ctx, true)
 		if err != nil {
@@ -165,7 +175,13 @@ func (p *parts) backUp(ctx context.Context, target fsck.Target, command Command)
 		}
 		defer unlock()
 	}
-	result, err := backup.Run(ctx, target, p.db, dst, command.Keep)
+	lost, err := p.checkSecrets(ctx)
+	if err != nil {
+		return nil, err
+	}
+	p.rotating.RLock()
+	defer p.rotating.RUnlock()
+	result, err := backup.Run(ctx, target, p.db, dst, command.Keep, lost)
 	if err != nil {
 		return nil, fmt.Errorf("no generation was added: %w", err)
 	}

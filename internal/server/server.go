@@ -7,11 +7,14 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"net/http"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync"
 	"time"
 
+	"github.com/torpor-sandbox/torpor/internal/ca"
 	"github.com/torpor-sandbox/torpor/internal/control"
 	"github.com/torpor-sandbox/torpor/internal/db"
 	"github.com/torpor-sandbox/torpor/internal/doctor"
@@ -19,15 +22,19 @@ import (
 	"github.com/torpor-sandbox/torpor/internal/gateway"
 	"github.com/torpor-sandbox/torpor/internal/httpapi"
 	"github.com/torpor-sandbox/torpor/internal/local"
+	"github.com/torpor-sandbox/torpor/internal/netlog"
 	"github.com/torpor-sandbox/torpor/internal/node"
 	"github.com/torpor-sandbox/torpor/internal/store"
+	"github.com/torpor-sandbox/torpor/internal/vault"
 )
 
 // The server's own files in the data directory.
 const (
-	databaseFile = "torpor.db"
-	storeKeyFile = "store.key"
-	storeDir     = "store"
+	databaseFile   = "torpor.db"
+	storeKeyFile   = "store.key"
+	storeDir       = "store"
+	secretsKeyFile = "secrets.key"
+	caFile         = "gateway-ca.pem"
 )
 
 // Config is what the operator chooses.
@@ -90,7 +97,9 @@ func Run(ctx context.Context, cfg Config) (err error) {
 	if err != nil {
 		return errors.Join(err, parts.close())
 	}
-	front.serve(httpapi.New(parts.control, key, cfg.Logger))
+	front.serve(httpapi.New(parts.control, key, cfg.Logger, func(_ *http.Request, id string, port int) string {
+		return strings.Replace(front.url, "127.0.0.1", fmt.Sprintf("%d-%s.localhost", port, id), 1)
+	}))
 	greet(cfg, front.url, parts.node.Describe(parts.base.Engine))
 	<-ctx.Done()
 	fmt.Fprintln(cfg.Out, "Saving every sandbox, then stopping.")
@@ -117,10 +126,15 @@ type parts struct {
 	store   *store.Store
 	node    *node.Node
 	control *control.Control
+	vault   *vault.Vault
+	netLog  *netlog.Log
 	// base is the shape of a sandbox of the default template.
 	base node.Shape
 	// backingUp is held by the one backup that may run.
 	backingUp sync.Mutex
+	// rotating is held to change the secrets' key, and shared by what must see it and
+	// the database agree.
+	rotating sync.RWMutex
 }
 
 // open starts the parts.
@@ -141,11 +155,16 @@ func open(ctx context.Context, cfg Config) (_ *parts, err error) {
 		return nil, err
 	}
 	cfg.Gateway.Logger = cfg.Logger
-	if p.node, p.base, err = openNode(ctx, cfg, gateway.New(cfg.Gateway), p.store); err != nil {
+	gw, err := p.openGateway(ctx, cfg.Gateway)
+	if err != nil {
+		return nil, err
+	}
+	if p.node, p.base, err = openNode(ctx, cfg, gw, p.store); err != nil {
 		return nil, err
 	}
 	p.control, err = control.Open(ctx, control.Config{
-		DB: p.db, Node: p.node, Base: p.base, ExecTimeout: cfg.ExecTimeout, SinkAfter: cfg.SinkAfter, Logger: cfg.Logger,
+		DB: p.db, Node: p.node, Gateway: gw, Vault: p.vault, NetLog: p.netLog,
+		Base: p.base, ExecTimeout: cfg.ExecTimeout, SinkAfter: cfg.SinkAfter, Logger: cfg.Logger,
 	})
 	if err != nil {
 		return nil, err
@@ -159,6 +178,26 @@ func open(ctx context.Context, cfg Config) (_ *parts, err error) {
 	return p, nil
 }
 
+// openGateway returns the operator's gateway, with the sandboxes' rules, secrets and log.
+func (p *parts) openGateway(ctx context.Context, cfg gateway.Config) (_ *gateway.Gateway, err error) {
+	if cfg.CA, err = ca.Open(filepath.Join(p.data, caFile)); err != nil {
+		return nil, err
+	}
+	if p.vault, err = vault.Open(p.db, filepath.Join(p.data, secretsKeyFile), cfg.Logger); err != nil {
+		return nil, err
+	}
+	lost, err := p.checkSecrets(ctx)
+	if err != nil {
+		return nil, err
+	}
+	for _, d := range lost {
+		cfg.Logger.Warn(secretsKeyFile + ": " + d.Detail + "; " + d.Cure)
+	}
+	p.netLog = netlog.Open(p.db, cfg.Logger)
+	cfg.Source, cfg.Sink = p.vault, p.netLog
+	return gateway.New(cfg), nil
+}
+
 func (p *parts) close() error { return errors.Join(p.stop(), p.db.Close()) }
 
 // stop saves every sandbox and ends its guest.
@@ -168,6 +207,9 @@ func (p *parts) stop() (err error) {
 	}
 	if p.node != nil {
 		err = errors.Join(err, p.node.Close())
+	}
+	if p.netLog != nil {
+		p.netLog.Close()
 	}
 	return err
 }

@@ -1,0 +1,131 @@
+package db
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"time"
+
+	"github.com/torpor-sandbox/torpor/internal/egress"
+)
+
+// Why a secret cannot be added.
+var (
+	ErrNameTaken = errors.New("the name is taken")
+	ErrTooMany   = errors.New("there are too many")
+)
+
+// Secret is a row of secrets. A zero time is unset.
+type Secret struct {
+	ID       string
+	Epoch    int64
+	Name     string
+	Provider string
+	Auth     egress.Auth
+	Hosts    []string
+	// Sealed is the encrypted value. A deleted secret has none.
+	Sealed                                      []byte
+	CreatedAt, UpdatedAt, LastUsedAt, DeletedAt time.Time
+}
+
+var secrets = newTable("secrets", func(s *Secret) []column {
+	return []column{
+		{"id", &s.ID}, {"epoch", &s.Epoch}, {"name", &s.Name}, {"provider", &s.Provider},
+		{"auth", document{&s.Auth}}, {"hosts", document{&s.Hosts}}, {"sealed", &s.Sealed},
+		{"created_at", micros{&s.CreatedAt}}, {"updated_at", micros{&s.UpdatedAt}},
+		{"last_used_at", micros{&s.LastUsedAt}}, {"deleted_at", micros{&s.DeletedAt}},
+	}
+})
+
+// Binding ties a secret to a variable of a sandbox.
+type Binding struct {
+	EnvKey string `json:"env_key"`
+	// SecretID is empty for one that came with an import and is not attached here.
+	SecretID   string `json:"secret_id,omitempty"`
+	SecretName string `json:"secret_name"`
+	// StandIns all stand for the secret. New commands get the first.
+	StandIns []string `json:"stand_ins"`
+	// Detached is set for one that is kept only to refuse its stand-ins.
+	Detached bool `json:"detached,omitempty"`
+}
+
+// Secret returns a secret, even a deleted one, or ErrNotFound.
+func (d *DB) Secret(ctx context.Context, id string) (*Secret, error) {
+	return secrets.one(ctx, d, "WHERE id = $1", id)
+}
+
+const namedSecret = "WHERE name = $1 AND deleted_at IS NULL"
+
+// SecretNamed returns the secret that has a name now, or ErrNotFound.
+func (d *DB) SecretNamed(ctx context.Context, name string) (*Secret, error) {
+	return secrets.one(ctx, d, namedSecret, name)
+}
+
+// Secrets returns a page of those that are not deleted, by name, and how many there are.
+func (d *DB) Secrets(ctx context.Context, page Page) ([]*Secret, int, error) {
+	return secrets.list(ctx, d, filter{clauses: []string{"deleted_at IS NULL"}}, "name", page)
+}
+
+// InsertSecret adds a row, unless its name is taken or there are most already.
+func (d *DB) InsertSecret(ctx context.Context, s *Secret, most int) error {
+	return d.write(ctx, func(tx *sql.Tx) error {
+		var all, namesakes int
+		err := tx.QueryRowContext(ctx, "SELECT count(*), count(*) FILTER (WHERE name = $1) FROM secrets WHERE deleted_at IS NULL", s.Name).Scan(&all, &namesakes)
+		switch {
+		case err != nil:
+			return err
+		case namesakes > 0:
+			return ErrNameTaken
+		case all >= most:
+			return ErrTooMany
+		}
+		_, err = tx.ExecContext(ctx, secrets.insert, secrets.fields(s)...)
+		return err
+	})
+}
+
+// UpdateSecret applies change to the secret that has a name now, and returns the result.
+func (d *DB) UpdateSecret(ctx context.Context, name string, change func(*Secret)) (s *Secret, err error) {
+	err = d.write(ctx, func(tx *sql.Tx) error {
+		rows, err := secrets.scan(tx.QueryContext(ctx, secrets.selects+namedSecret, name))
+		if err != nil {
+			return err
+		}
+		if len(rows) == 0 {
+			return ErrNotFound
+		}
+		s = rows[0]
+		change(s)
+		return secrets.update(ctx, tx, s)
+	})
+	return s, err
+}
+
+// UpdateSecrets applies change to every secret that is not deleted, or to none.
+func (d *DB) UpdateSecrets(ctx context.Context, change func(*Secret)) error {
+	return d.write(ctx, func(tx *sql.Tx) error {
+		rows, err := secrets.scan(tx.QueryContext(ctx, secrets.selects+"WHERE deleted_at IS NULL"))
+		for i := 0; err == nil && i < len(rows); i++ {
+			change(rows[i])
+			err = secrets.update(ctx, tx, rows[i])
+		}
+		return err
+	})
+}
+
+// SandboxesWith returns those that have a binding of a secret, attached or not, newest first.
+func (d *DB) SandboxesWith(ctx context.Context, secretID string) ([]*Sandbox, error) {
+	return sandboxes.all(ctx, d, `WHERE status IN ('starting', 'active', 'pausing', 'paused', 'resuming', 'failed')
+		AND bindings LIKE $1 ORDER BY created_at DESC, id`, `%"secret_id":"`+secretID+`"%`)
+}
+
+// Scrub empties the write-ahead log, which holds rows as they were before a change.
+func (d *DB) Scrub(ctx context.Context) error {
+	d.writeMu.Lock()
+	defer d.writeMu.Unlock()
+	var busy bool
+	if err := d.sql.QueryRowContext(ctx, "PRAGMA wal_checkpoint(TRUNCATE)").Scan(&busy, new(int), new(int)); err != nil || !busy {
+		return err
+	}
+	return errors.New("another program is reading the database")
+}
