@@ -14,7 +14,7 @@ GVISOR := $(PAYLOAD)/runsc $(PAYLOAD)/gvisor-bin/gvisor_sentry $(HELPERS)
 # Tests run real sandboxes, so their binaries run as root. They are compiled as the caller.
 GO_TEST := go test -count=1 $(if $(SUDO),-exec '$(SUDO) env PATH=$(PATH)')
 
-.PHONY: run build payload setup setup-test test-build test test-long test-crash lint generate bench clean
+.PHONY: run build payload setup setup-test test-build test test-long test-crash test-firecracker lint generate bench clean
 .DELETE_ON_ERROR:
 
 run: build
@@ -64,6 +64,10 @@ test-long: setup-test test-build
 FAULTS ?= 1000
 test-crash: setup-test test-build
 	TORPOR_TEST_FAULTS=$(FAULTS) TORPOR_TEST_SEED=$(SEED) $(GO_TEST) -timeout 4h -v ./test/crash
+
+# The conformance suite on Firecracker: on this host's KVM if that can boot a guest, or else in test/rig.
+test-firecracker: setup-test test-build
+	cd test/conformance && go test -count=1 -exec '$(SUDO) env "PATH=$(PATH)" $(CURDIR)/scripts/on-firecracker' -v -timeout 12h $(TESTFLAGS)
 
 bench: build
 	$(SUDO) bin/torpor bench $(ARGS)
