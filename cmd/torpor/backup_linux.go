@@ -29,7 +29,8 @@ func backupCommand() *cobra.Command {
 		Short: "Copy this host's sandboxes and snapshots to a directory or bucket",
 		Long: "Add a generation to the backup at DEST, a directory or an s3:// URL. It needs root.\n\n" +
 			"The server may be running or stopped. Running sandboxes are copied with their memory, and run on.\n" +
-			"The backup is encrypted, and cannot be read without store.key from the data directory.",
+			"The backup is encrypted, and cannot be read without store.key from the data directory.\n" +
+			"It holds the other keys, so whoever has both it and store.key has your secrets.",
 		Example: "  torpor backup /mnt/backups/torpor --keep 7\n  torpor backup s3://bucket/torpor",
 		Args:    cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
@@ -66,7 +67,7 @@ func restoreCommand() *cobra.Command {
 		Use:   "restore SRC --key FILE",
 		Short: "Fill an empty data directory from a backup",
 		Long: "Fill an empty data directory from the backup at SRC. It needs root.\n\n" +
-			"Ids, access tokens and the API key are as before. Sandboxes that ran resume at the first start.\n" +
+			"Ids, tokens, secrets and the API key are as before. Sandboxes that ran resume at the first start.\n" +
 			"The restored server gets a new store.key, and needs a store and a backup location of its own.",
 		Example: "  torpor restore /mnt/backups/torpor --key ~/store.key",
 		Args:    cobra.ExactArgs(1),

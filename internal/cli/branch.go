@@ -11,15 +11,18 @@ import (
 
 func forkCommand() *cobra.Command {
 	var (
-		req api.ForkRequest
-		env envFlags
-		t   timers
+		req  api.ForkRequest
+		env  envFlags
+		t    timers
+		edge edgeFlags
 	)
 	cmd := &cobra.Command{
 		Use: "fork SANDBOX", SuggestFor: []string{"clone", "branch"},
 		Short: "Start copies of a sandbox, processes and all, and print their ids",
 		Long: "Start copies of a sandbox, all or none, and print their ids. The source carries on.\n\n" +
-			"Forks inherit its files, processes, size, environment, --timeout and --idle-timeout,\nbut not its metadata or --auto-delete.",
+			"Forks inherit its files, processes, size, environment, secrets, network rules, --timeout and --idle-timeout,\n" +
+			"but not its metadata, published ports or --auto-delete. Any flag for a network rule replaces all of the\n" +
+			"inherited rules, and --secret VARIABLE= leaves a secret out.",
 		Example: `  torpor fork dev
   for id in $(torpor fork dev -n 3 --metadata try=1); do torpor exec $id ./attempt; done
   torpor rm --metadata try=1`,
@@ -32,6 +35,10 @@ func forkCommand() *cobra.Command {
 			if req.EnvVars, err = env.read(cmd); err != nil {
 				return err
 			}
+			if req.Network, err = edge.rules.read(cmd); err != nil {
+				return err
+			}
+			req.Secrets, req.PreviewAccess = edge.secrets, edge.preview
 			c, source, err := connectTo(cmd, args[0])
 			if err != nil {
 				return err
@@ -56,6 +63,7 @@ func forkCommand() *cobra.Command {
 	flags.Var((*pairs)(&req.Metadata), "metadata", "label the forks (repeatable)")
 	env.addFlags(flags)
 	t.addFlags(flags)
+	edge.addFlags(cmd)
 	return cmd
 }
 

@@ -18,6 +18,7 @@ type createFlags struct {
 	snapshot string
 	env      envFlags
 	timers   timers
+	edge     edgeFlags
 }
 
 func (f *createFlags) addFlags(cmd *cobra.Command) {
@@ -32,6 +33,7 @@ func (f *createFlags) addFlags(cmd *cobra.Command) {
 	flags.StringVar(&f.req.Engine, "engine", "", "run on this `engine`: gvisor, firecracker or qemu (default: the server's)")
 	flags.StringSliceVar(&f.req.Requires, "require", nil, "fail unless the engine has this `feature`, such as docker (repeatable)")
 	f.env.addFlags(flags)
+	f.edge.addFlags(cmd)
 	completeFlag(cmd, "engine", "gvisor", "firecracker", "qemu")
 	completeFlag(cmd, "template", "base")
 	_ = cmd.RegisterFlagCompletionFunc("from-snapshot", completeAll(snapshotChoices))
@@ -46,6 +48,10 @@ func (f *createFlags) prepare(cmd *cobra.Command) (c *client.Client, err error) 
 	if f.req.EnvVars, err = f.env.read(cmd); err != nil {
 		return nil, err
 	}
+	if f.req.Network, err = f.edge.rules.read(cmd); err != nil {
+		return nil, err
+	}
+	f.req.Secrets, f.req.PreviewAccess = f.edge.secrets, f.edge.preview
 	f.req.Name = cmp.Or(f.req.Name, inventName())
 	f.req.TimeoutSeconds, f.req.IdleTimeoutSeconds, f.req.AutoDeleteSeconds = f.timers.timeout.Seconds, f.timers.idle.Seconds, f.timers.autoDelete.Seconds
 	if c, err = Connect(cmd); err != nil || !fromSnapshot {
@@ -71,6 +77,7 @@ func createCommand() *cobra.Command {
 		Long:  "Create a sandbox and print its id. It stays until it is deleted.\n\nTimers take seconds or a duration such as 10m or 7d.",
 		Example: `  torpor create dev
   torpor create --memory-mib 4096 --env-file .env --idle-timeout 10m
+  torpor create agent --secret OPENAI_API_KEY=openai --allow-out api.openai.com
   id=$(torpor create --from-snapshot ready --metadata task=42)`,
 		Args: takes("[NAME]"), ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: func(cmd *cobra.Command, args []string) error {

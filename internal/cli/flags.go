@@ -116,6 +116,19 @@ func (p *pairs) Set(text string) error {
 	return nil
 }
 
+// commaList is a repeatable flag that also takes commas. Unlike pflag's it keeps
+// an empty entry, for an unset shell variable must not pass for "no rule".
+type commaList []string
+
+func (l *commaList) Type() string { return "list" }
+
+func (l *commaList) String() string { return "" }
+
+func (l *commaList) Set(text string) error {
+	*l = append(*l, strings.Split(text, ",")...)
+	return nil
+}
+
 // envFlags are --env and --env-file.
 type envFlags struct{ vars, files []string }
 

@@ -112,28 +112,29 @@ func inspectCommand() *cobra.Command {
 
 func updateCommand() *cobra.Command {
 	var (
-		t      timers
-		name   string
-		set    pairs
-		remove []string
+		t             timers
+		name, preview string
+		set           pairs
+		remove        []string
 	)
 	cmd := &cobra.Command{
 		Use: "update SANDBOX", SuggestFor: []string{"rename", "label"},
 		Short: "Change a sandbox's name, metadata or timers",
-		Long:  "Change a sandbox's name, metadata or timers, without waking it.\n\nTimers take seconds, a duration such as 10m or 7d, or off.",
+		Long:  "Change a sandbox's name, metadata or timers, without waking it.\n\nTimers take seconds, a duration such as 10m or 7d, or off.\nFor its rules and secrets, see torpor network and torpor secret.",
 		Example: `  torpor update dev --idle-timeout 10m --auto-delete off
   torpor update dev --name best --metadata keep=yes --remove-metadata task`,
 		Args: takes("SANDBOX"), ValidArgsFunction: completeArgs(sandboxChoices),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			req := api.PatchRequest{
 				TimeoutSeconds: api.TimerChange(t.timeout), IdleTimeoutSeconds: api.TimerChange(t.idle), AutoDeleteSeconds: api.TimerChange(t.autoDelete),
+				PreviewAccess: preview,
 			}
 			if cmd.Flags().Changed("name") {
 				req.Name = &name
 			}
 			relabel := len(set)+len(remove) > 0
-			if req.Name == nil && !relabel && t == (timers{}) {
-				return usageError(cmd, "there is nothing to change; give --name, --metadata, --remove-metadata or a timer")
+			if req.Name == nil && !relabel && preview == "" && t == (timers{}) {
+				return usageError(cmd, "there is nothing to change; give --name, --metadata, --remove-metadata, --preview-access or a timer")
 			}
 			c, sandbox, err := connectTo(cmd, args[0])
 			if err != nil {
@@ -158,6 +159,7 @@ func updateCommand() *cobra.Command {
 	cmd.Flags().Var(&set, "metadata", "add or change a label, keeping the others (repeatable)")
 	cmd.Flags().StringArrayVar(&remove, "remove-metadata", nil, "remove the label with this `KEY` (repeatable)")
 	t.addFlags(cmd.Flags())
+	addPreviewAccess(cmd, &preview)
 	return cmd
 }
 

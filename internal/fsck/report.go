@@ -40,10 +40,14 @@ type Problem struct {
 	node.Damage
 }
 
+// CostSecrets means that some secrets must be given their values again.
+const CostSecrets node.Cost = "secrets"
+
 var costs = map[node.Cost]string{
 	node.CostNothing: "no data",
 	node.CostMemory:  "memory only: its processes, not its files",
 	node.CostFiles:   "files",
+	CostSecrets:      "the values of those secrets, whose stand-ins are refused",
 }
 
 func (p Problem) String() string {

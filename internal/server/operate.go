@@ -22,10 +22,10 @@ import (
 
 // The operator's commands.
 const (
-	Backup    = "backup"
-	Fsck      = "fsck"
-	Collect   = "gc"
-	RotateKey = "rotate-key"
+	Backup  = "backup"
+	Fsck    = "fsck"
+	Collect = "gc"
+	Rekey   = "rekey"
 )
 
 // Command is what an operator asks of an installation.
@@ -80,7 +80,7 @@ func Operate(ctx context.Context, data string, command Command, progress func(st
 		return nil, err
 	}
 	p := &parts{data: data}
-	if command.Name == RotateKey {
+	if command.Name == Rekey {
 		return p.rotateAtRest(ctx)
 	}
 	where, err := readPlace(data)
@@ -125,7 +125,7 @@ func (p *parts) operate(ctx context.Context, command Command, progress func(stri
 			err = errors.Join(lostErr, fsck.Run(ctx, target, report))
 		}
 		return &Outcome{Fsck: report}, err
-	case RotateKey:
+	case Rekey:
 		return p.rotate(ctx)
 	case Collect:
 		freed, err := p.node.Collect(ctx, true)

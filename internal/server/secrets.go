@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/torpor-sandbox/torpor/internal/db"
+	"github.com/torpor-sandbox/torpor/internal/fsck"
 	"github.com/torpor-sandbox/torpor/internal/node"
 	"github.com/torpor-sandbox/torpor/internal/vault"
 )
@@ -22,13 +23,11 @@ func (p *parts) checkSecrets(ctx context.Context) ([]node.Damage, error) {
 		return nil, err
 	}
 	return []node.Damage{{
-		File: secretsKeyFile, Cost: costSecrets,
+		File: secretsKeyFile, Cost: fsck.CostSecrets,
 		Detail: fmt.Sprintf("it does not open %d of the secrets, among them %s", len(names), strings.Join(names[:min(len(names), 10)], ", ")),
 		Cure:   "append your copy to it and restart the server, or give each its value again with torpor secret rotate",
 	}}, nil
 }
-
-const costSecrets = "secrets"
 
 func (p *parts) rotate(ctx context.Context) (*Outcome, error) {
 	if !p.rotating.TryLock() {
