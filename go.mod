@@ -4,6 +4,7 @@ go 1.27.3
 
 require (
 	github.com/Microsoft/hcsshim v0.15.0
+	github.com/andybalholm/brotli v1.3.0
 	github.com/anishathalye/porcupine v1.3.1
 	github.com/aymanbagabas/go-udiff v0.4.2
 	github.com/coder/websocket v1.8.15

@@ -38,7 +38,6 @@ const (
 	HostMismatch      = "credential_host_mismatch"
 	CredentialRevoked = "credential_revoked"  // the secret was deleted
 	TokenRevoked      = "proxy_token_revoked" // the binding was detached
-	NeedsTLS          = "credential_needs_tls"
 	RequestBlocked    = "egress_blocked"
 	UpstreamFailed    = "upstream_failed"
 	UpstreamUntrusted = "upstream_untrusted"

@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -8,7 +9,10 @@ import (
 	"slices"
 	"strings"
 
+	"golang.org/x/net/http/httpproxy"
+
 	"github.com/torpor-sandbox/torpor/internal/ca"
+	"github.com/torpor-sandbox/torpor/internal/egress"
 )
 
 // Config holds the operator's exceptions. The zero value has none.
@@ -28,6 +32,10 @@ type Config struct {
 	Sink Sink
 	// CA signs for the hosts that are intercepted. With none, TLS to them fails.
 	CA *ca.Authority
+	// Roots verify those hosts, and an https proxy. Nil means the host's trust store.
+	Roots *x509.CertPool
+	// Proxy is the way out. Nil means HTTPS_PROXY, HTTP_PROXY and NO_PROXY.
+	Proxy *httpproxy.Config
 }
 
 // ParseConfig reads the values of --allow-private (CIDR or IP) and --resolve
@@ -45,13 +53,13 @@ func ParseConfig(allowPrivate, resolve []string) (Config, error) {
 	}
 	for _, value := range resolve {
 		rawName, rawAddr, found := strings.Cut(value, "=")
-		name := canonicalName(trim(rawName))
+		name := egress.CanonicalName(trim(rawName))
 		addr, ok := parseAddr(rawAddr)
 		_, nameIsAddr := parseAddr(name)
 		switch {
 		case !found || nameIsAddr:
 			errs = append(errs, fmt.Errorf("--resolve %q: want NAME=IP, such as db.internal=10.0.0.5", value))
-		case !validName(name):
+		case !egress.ValidName(name):
 			errs = append(errs, fmt.Errorf("--resolve %q: %q is not a host name; use ASCII letters, digits, hyphens and dots, with no wildcard or port", value, name))
 		case !ok:
 			errs = append(errs, fmt.Errorf("--resolve %q: %q is not an IP address; give one address, with no port, and repeat the flag for more", value, trim(rawAddr)))
@@ -75,11 +83,14 @@ func (c Config) normalized() Config {
 	if out.Logger == nil {
 		out.Logger = slog.Default()
 	}
+	if out.Proxy == nil {
+		out.Proxy = httpproxy.FromEnvironment()
+	}
 	for _, prefix := range c.AllowPrivate {
 		out.AllowPrivate = append(out.AllowPrivate, canonicalPrefix(prefix))
 	}
 	for name, addrs := range c.Resolve {
-		if name = canonicalName(name); !validName(name) {
+		if name = egress.CanonicalName(name); !egress.ValidName(name) {
 			continue // the empty name would stand for every bare address
 		}
 		for _, addr := range addrs {
@@ -116,22 +127,6 @@ func canonicalPrefix(p netip.Prefix) netip.Prefix {
 		p = netip.PrefixFrom(p.Addr().Unmap(), p.Bits()-96)
 	}
 	return p.Masked()
-}
-
-func canonicalName(name string) string { return strings.ToLower(strings.TrimSuffix(name, ".")) }
-
-// validName reports whether a canonical name can name a host. Such a name is
-// safe in a log line and in the name file.
-func validName(name string) bool {
-	if len(name) > 253 {
-		return false
-	}
-	for label := range strings.SplitSeq(name, ".") {
-		if label == "" || len(label) > 63 || strings.Trim(label, "abcdefghijklmnopqrstuvwxyz0123456789-_") != "" {
-			return false
-		}
-	}
-	return true
 }
 
 func appendNew(addrs []netip.Addr, addr netip.Addr) []netip.Addr {

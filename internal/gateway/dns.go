@@ -12,6 +12,8 @@ import (
 
 	"github.com/miekg/dns"
 	"golang.org/x/sys/unix"
+
+	"github.com/torpor-sandbox/torpor/internal/egress"
 )
 
 const (
@@ -95,15 +97,21 @@ func (l *Link) serveStream(ctx context.Context, guest *net.TCPConn) {
 
 func (l *Link) beginQuery() bool {
 	if !l.queries.TryAcquire(1) {
-		l.refuse(fmt.Errorf("the sandbox is at its limit of %d DNS queries in flight", l.g.limits.linkQueries))
+		l.refuseQuery("", egress.MatchLimit, fmt.Sprintf("the sandbox is at its limit of %d DNS queries in flight", l.g.limits.linkQueries))
 		return false
 	}
 	if !l.g.queries.TryAcquire(1) {
 		l.queries.Release(1)
-		l.refuse(fmt.Errorf("the host is at its limit of %d DNS queries in flight", l.g.limits.queries))
+		l.refuseQuery("", egress.MatchLimit, fmt.Sprintf("the host is at its limit of %d DNS queries in flight", l.g.limits.queries))
 		return false
 	}
 	return true
+}
+
+func (l *Link) refuseQuery(name, match, reason string) {
+	e := l.blocked(netip.AddrPortFrom(GatewayAddr, dnsPort), match, reason)
+	e.Host = name
+	l.refuse(e)
 }
 
 func (l *Link) endQuery() {
@@ -130,7 +138,8 @@ func newReply(q *dns.Msg, rcode int) *dns.Msg {
 }
 
 // answer replies to one query. Nothing of the guest's message but the name and
-// type goes upstream, and no real address record comes back.
+// type goes upstream, and that only if the rules allow the name. No real address
+// record comes back.
 func (l *Link) answer(ctx context.Context, q *dns.Msg) *dns.Msg {
 	if len(q.Question) != 1 {
 		return newReply(q, dns.RcodeFormatError)
@@ -140,18 +149,37 @@ func (l *Link) answer(ctx context.Context, q *dns.Msg) *dns.Msg {
 		return newReply(q, dns.RcodeNotImplemented)
 	}
 	reply := newReply(q, dns.RcodeSuccess)
-	name := canonicalName(question.Name)
-	if name != "" && !validName(name) {
+	name := egress.CanonicalName(question.Name)
+	if name != "" && !egress.ValidName(name) {
 		reply.Rcode = dns.RcodeNameError
 		return reply
+	}
+	t := l.current()
+	if t == nil {
+		return newReply(q, dns.RcodeServerFailure)
+	}
+	// withheld reports whether the name must not go upstream.
+	withheld := func() bool {
+		d := t.Judge(name, netip.Addr{})
+		if d.Allowed || len(l.g.resolver.local(name)) > 0 {
+			return false
+		}
+		if !slices.Contains([]uint16{dns.TypeAAAA, dns.TypeHTTPS, dns.TypeSVCB}, question.Qtype) { // they come with an A
+			l.refuseQuery(name, d.Match, "the name was not looked up: "+d.Reason)
+		}
+		return true
 	}
 	header := dns.RR_Header{Name: question.Name, Rrtype: question.Qtype, Class: dns.ClassINET, Ttl: syntheticTTL}
 	switch question.Qtype {
 	case dns.TypeA, dns.TypeAAAA, dns.TypeHTTPS, dns.TypeSVCB:
 		// The last three carry real addresses, so they are always empty.
-		res := l.g.resolver.lookup(ctx, name)
-		reply.Rcode = res.rcode
-		if question.Qtype == dns.TypeA && len(res.addrs) > 0 && name != "" {
+		// A blocked name gets an address too, where the guest will be told why.
+		exists := withheld()
+		if !exists {
+			res := l.g.lookup(ctx, name)
+			reply.Rcode, exists = res.rcode, len(res.addrs) > 0
+		}
+		if question.Qtype == dns.TypeA && exists && name != "" {
 			reply.Answer = []dns.RR{&dns.A{Hdr: header, A: l.names.addr(name).AsSlice()}}
 		}
 	case dns.TypePTR:
@@ -162,7 +190,7 @@ func (l *Link) answer(ctx context.Context, q *dns.Msg) *dns.Msg {
 			reply.Rcode = dns.RcodeNameError
 		}
 	case dns.TypeTXT, dns.TypeMX, dns.TypeSRV, dns.TypeNS, dns.TypeCNAME, dns.TypeSOA, dns.TypeCAA:
-		if len(l.g.resolver.local(name)) > 0 {
+		if len(l.g.resolver.local(name)) > 0 || withheld() {
 			break
 		}
 		reply.Answer, reply.Rcode = l.g.resolver.upstream.query(ctx, name, question.Qtype)

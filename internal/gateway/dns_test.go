@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"github.com/miekg/dns"
+
+	"github.com/torpor-sandbox/torpor/internal/egress"
 )
 
 func TestAnswers(t *testing.T) {
@@ -133,7 +135,7 @@ func FuzzParseHosts(f *testing.F) {
 	f.Add("10.0.0.1 a b # c\r\n::1 d")
 	f.Fuzz(func(t *testing.T, text string) {
 		for name, addrs := range parseHosts(text) {
-			if !validName(name) || len(addrs) == 0 || !addrs[0].IsValid() {
+			if !egress.ValidName(name) || len(addrs) == 0 || !addrs[0].IsValid() {
 				t.Errorf("%q has %v", name, addrs)
 			}
 		}

@@ -4,8 +4,10 @@
 package gateway
 
 import (
+	"crypto/x509"
 	"log/slog"
 	"net/netip"
+	"sync"
 	"sync/atomic"
 
 	"golang.org/x/sync/semaphore"
@@ -24,11 +26,15 @@ var (
 
 // limits bounds what guests can multiply.
 type limits struct {
-	linkConns   int   // outside connections of one sandbox
-	linkQueries int64 // DNS queries in flight for one sandbox
-	linkStreams int64 // DNS connections over TCP of one sandbox
-	conns       int64 // outside connections in all
-	queries     int64 // DNS queries in flight in all
+	linkConns    int        // outside connections of one sandbox
+	linkQueries  int64      // DNS queries in flight for one sandbox
+	linkStreams  int64      // DNS connections over TCP of one sandbox
+	linkRequests int64      // intercepted requests in flight for one sandbox
+	linkDecoders int64      // of their replies, those in a coding that takes megabytes to undo
+	eventRate    rate.Limit // log events a second of one sandbox, of each sort
+	eventBurst   int
+	conns        int64 // outside connections in all
+	queries      int64 // DNS queries in flight in all
 }
 
 // defaultLimits keeps guests from using up the server's descriptors: a busy
@@ -39,21 +45,31 @@ func defaultLimits() limits {
 	if unix.Getrlimit(unix.RLIMIT_NOFILE, &files) == nil {
 		conns = min(conns, files.Cur/8)
 	}
-	return limits{linkConns: 2048, linkQueries: 256, linkStreams: 32, conns: int64(conns), queries: int64(conns / 4)}
+	return limits{
+		linkConns: 2048, linkQueries: 256, linkStreams: 32, linkRequests: 1024, linkDecoders: 8, eventRate: 100, eventBurst: 5000,
+		conns: int64(conns), queries: int64(conns / 4),
+	}
 }
 
 // Gateway holds what all links share. It runs nothing by itself, so it needs
 // no closing.
 type Gateway struct {
-	log      *slog.Logger
-	logRate  *rate.Limiter
-	ca       *ca.Authority
-	policy   policy
-	resolver *resolver
-	limits   limits
-	conns    *semaphore.Weighted
-	queries  *semaphore.Weighted
-	refused  atomic.Uint64
+	log       *slog.Logger
+	logRate   *rate.Limiter
+	ca        *ca.Authority
+	policy    policy
+	resolver  *resolver
+	limits    limits
+	conns     *semaphore.Weighted
+	queries   *semaphore.Weighted
+	refused   atomic.Uint64
+	source    Source
+	sink      Sink
+	roots     *x509.CertPool
+	hostProxy *hostProxy
+
+	mu    sync.Mutex
+	links map[string][]*Link // by sandbox
 }
 
 // New returns a gateway with no links.
@@ -62,19 +78,24 @@ func New(cfg Config) *Gateway { return newGateway(cfg, defaultLimits()) }
 func newGateway(cfg Config, lim limits) *Gateway {
 	cfg = cfg.normalized()
 	return &Gateway{
-		log:      cfg.Logger,
-		logRate:  rate.NewLimiter(5, 50),
-		ca:       cfg.CA,
-		policy:   policy{allow: cfg.AllowPrivate, pinned: cfg.Resolve},
-		resolver: newResolver(cfg.Resolve),
-		limits:   lim,
-		conns:    semaphore.NewWeighted(lim.conns),
-		queries:  semaphore.NewWeighted(lim.queries),
+		log:       cfg.Logger,
+		logRate:   rate.NewLimiter(5, 50),
+		ca:        cfg.CA,
+		policy:    policy{allow: cfg.AllowPrivate, pinned: cfg.Resolve},
+		resolver:  newResolver(cfg.Resolve),
+		limits:    lim,
+		conns:     semaphore.NewWeighted(lim.conns),
+		queries:   semaphore.NewWeighted(lim.queries),
+		source:    cfg.Source,
+		sink:      cfg.Sink,
+		roots:     cfg.Roots,
+		hostProxy: newHostProxy(*cfg.Proxy, cfg.Roots),
+		links:     map[string][]*Link{},
 	}
 }
 
-// Refused counts the connections and queries that a block or a limit has turned
-// away, over all links.
+// Refused counts the connections and queries that a limit or the block on private
+// addresses has turned away, over all links.
 func (g *Gateway) Refused() uint64 { return g.refused.Load() }
 
 // RootPEM returns the certificate that guests must trust from their first boot,
@@ -85,7 +106,3 @@ func (g *Gateway) RootPEM() []byte {
 	}
 	return g.ca.PEM()
 }
-
-// Refresh makes a sandbox's live link, if it has one, take its rules and secrets
-// from the source again. Connections that they forbid are closed when it returns.
-func (g *Gateway) Refresh(sandbox string) error { return nil }

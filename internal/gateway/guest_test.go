@@ -139,6 +139,12 @@ func (g *guest) reach(host string, port int) string {
 	conn, err := g.connect(host, port)
 	if err == nil {
 		defer conn.Close()
+		// A blocked guest that may yet speak is given time to.
+		if err = conn.CloseWrite(); errors.Is(err, unix.ENOTCONN) {
+			err = nil
+		}
+	}
+	if err == nil {
 		got, err = io.ReadAll(conn)
 	}
 	if errors.Is(err, unix.ECONNRESET) || errors.Is(err, unix.ECONNREFUSED) || errors.Is(err, unix.EPIPE) {

@@ -1,11 +1,13 @@
 package gateway
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"log/slog"
 	"net"
+	"net/netip"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -15,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 	"golang.org/x/time/rate"
 
+	"github.com/torpor-sandbox/torpor/internal/egress"
 	"github.com/torpor-sandbox/torpor/internal/netns"
 )
 
@@ -26,18 +29,24 @@ const retryDelay = 50 * time.Millisecond
 var keepAlive = net.KeepAliveConfig{Enable: true, Idle: time.Minute, Interval: 15 * time.Second, Count: 8}
 
 // Link is one sandbox's network. Its methods are safe for concurrent use. An
-// idle link is two parked goroutines and has no timers.
+// idle link is three parked goroutines and has no timers.
 type Link struct {
 	g       *Gateway
 	ns      *netns.NS
 	tcp     *net.TCPListener
 	udp     *net.UDPConn
+	stray   *net.IPConn
 	names   *nameTable
 	queries *semaphore.Weighted
 	streams *semaphore.Weighted
 	log     atomic.Pointer[slog.Logger]
 	logRate *rate.Limiter
 	refused atomic.Uint64
+	sandbox atomic.Pointer[string]
+	journal *journal
+
+	requests, decoders *semaphore.Weighted
+	explanations       *rate.Limiter
 
 	ctx    context.Context // ends at Close
 	cancel context.CancelFunc
@@ -45,6 +54,15 @@ type Link struct {
 
 	// switching orders Suspend, Resume and Close.
 	switching sync.Mutex
+
+	// loading orders the reads of the source, so that the newest is imposed last.
+	loading  sync.Mutex
+	loadedAt time.Time
+
+	// judging orders a change of terms and a change in what a flow does.
+	judging sync.Mutex
+	terms   atomic.Pointer[terms] // nil forbids everything
+	flows   map[*flow]struct{}
 
 	mu   sync.Mutex
 	run  *run // nil while suspended or closed
@@ -100,6 +118,15 @@ func (g *Gateway) serve(ns *netns.NS, prepare func() error) (*Link, error) {
 		queries: semaphore.NewWeighted(g.limits.linkQueries),
 		streams: semaphore.NewWeighted(g.limits.linkStreams),
 		logRate: rate.NewLimiter(rate.Every(10*time.Second), 10),
+		flows:   map[*flow]struct{}{},
+
+		requests:     semaphore.NewWeighted(g.limits.linkRequests),
+		decoders:     semaphore.NewWeighted(g.limits.linkDecoders),
+		explanations: rate.NewLimiter(20, 200),
+	}
+	l.journal = newJournal(g.sink, g.limits, l.sandboxID)
+	if g.source == nil {
+		l.terms.Store(&terms{Filter: &egress.Filter{}})
 	}
 	l.log.Store(g.log)
 	l.names = newNameTable(maxNames, func(err error) {
@@ -118,6 +145,7 @@ func (g *Gateway) serve(ns *netns.NS, prepare func() error) (*Link, error) {
 	l.Resume()
 	l.wg.Go(l.acceptLoop)
 	l.wg.Go(l.queryLoop)
+	l.wg.Go(l.strayLoop)
 	return l, nil
 }
 
@@ -135,6 +163,9 @@ func (l *Link) listen() error {
 		tcp.Close()
 		return err
 	}
+	if l.stray, err = listenStray(); err != nil {
+		return errors.Join(err, tcp.Close(), udp.Close())
+	}
 	l.tcp, l.udp = tcp.(*net.TCPListener), udp.(*net.UDPConn)
 	return nil
 }
@@ -149,9 +180,6 @@ func enableIPOption(option int) func(_, _ string, c syscall.RawConn) error {
 
 // Path names the link's namespace for the engine, until Close.
 func (l *Link) Path() string { return l.ns.Path() }
-
-// SetSandbox names the link's sandbox in its log lines.
-func (l *Link) SetSandbox(id string) { l.log.Store(l.g.log.With("sandbox", id)) }
 
 // UseNames keeps the sandbox's name table in file. It loads the file if there is
 // one, and otherwise creates it with the first name. Names given out before the
@@ -203,8 +231,11 @@ func (l *Link) Close() error {
 	l.cancel()
 	l.tcp.Close()
 	l.udp.Close()
+	l.stray.Close()
 	l.wg.Wait()
 	l.Suspend()
+	l.g.register(l, "")
+	l.journal.flush()
 	return l.ns.Close()
 }
 
@@ -221,7 +252,7 @@ func (l *Link) acceptLoop() {
 		}
 		resetOnClose(guest)
 		if err := l.admit(guest); err != nil {
-			l.refuse(err, "to", guest.LocalAddr())
+			l.refuse(l.blocked(guest.LocalAddr().(*net.TCPAddr).AddrPort(), egress.MatchLimit, err.Error()))
 			guest.Close()
 		}
 	}
@@ -264,10 +295,23 @@ func (l *Link) admit(guest *net.TCPConn) error {
 	return nil
 }
 
-// refuse records that a block or a limit turned the guest away.
-func (l *Link) refuse(reason error, args ...any) {
-	l.g.refused.Add(1)
-	l.warn("refused sandbox traffic", append(args, "reason", reason, "refused_so_far", l.refused.Add(1))...)
+// blocked describes the refusal of traffic to dst, as the guest addressed it.
+func (l *Link) blocked(dst netip.AddrPort, match, reason string) egress.Event {
+	e := egress.Event{Kind: egress.KindConnection, Time: time.Now(), DstPort: int(dst.Port()), Verdict: egress.Blocked, MatchRule: match, Reason: reason}
+	if e.Host, _ = l.names.name(dst.Addr().Unmap()); e.Host == "" {
+		e.DstIP = dst.Addr().Unmap()
+	}
+	return e
+}
+
+// refuse records that the guest was turned away. The server's log has only the
+// refusals that are the operator's to lift.
+func (l *Link) refuse(e egress.Event) {
+	l.journal.record(e)
+	if e.MatchRule == egress.MatchInternal || e.MatchRule == egress.MatchLimit {
+		l.g.refused.Add(1)
+		l.warn("refused sandbox traffic", "to", cmp.Or(e.Host, e.DstIP.String()), "port", e.DstPort, "reason", e.Reason, "refused_so_far", l.refused.Add(1))
+	}
 }
 
 // warn logs at a rate that no guest can raise.

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/torpor-sandbox/torpor/internal/durable"
+	"github.com/torpor-sandbox/torpor/internal/egress"
 )
 
 const (
@@ -189,7 +190,7 @@ func (t *nameTable) replayLocked(line string) bool {
 	switch {
 	case err != nil || !syntheticRange.Contains(addr):
 		return false
-	case fields[0] == "add" && len(fields) == 3 && validName(fields[2]):
+	case fields[0] == "add" && len(fields) == 3 && egress.ValidName(fields[2]):
 		t.addLocked(binding{addr, strings.Clone(fields[2])}) // not to pin the whole file in memory
 		t.last = addr
 	case fields[0] == "drop" && len(fields) == 2:

@@ -10,6 +10,8 @@ import (
 	"testing"
 
 	"pgregory.net/rapid"
+
+	"github.com/torpor-sandbox/torpor/internal/egress"
 )
 
 func init() {
@@ -112,7 +114,7 @@ func FuzzNameFile(f *testing.F) {
 			t.Errorf("table %s", table.contents())
 		}
 		for name, e := range table.byName {
-			if b := e.Value.(binding); !validName(name) || !syntheticRange.Contains(b.addr) || table.byAddr[b.addr] != e {
+			if b := e.Value.(binding); !egress.ValidName(name) || !syntheticRange.Contains(b.addr) || table.byAddr[b.addr] != e {
 				t.Errorf("%q has %v", name, b)
 			}
 		}

@@ -7,6 +7,8 @@ import (
 	"slices"
 
 	"github.com/vishvananda/netlink"
+
+	"github.com/torpor-sandbox/torpor/internal/egress"
 )
 
 // blocked lists the ranges that are not the public internet.
@@ -20,32 +22,27 @@ var blocked = prefixes(
 	"64:ff9b:1::/48", "2001::/32",
 )
 
-var (
-	// endsInIPv4 lists the NAT64, IPv4-compatible and IPv4-translated forms.
-	endsInIPv4 = prefixes("64:ff9b::/96", "::/96", "::ffff:0:0:0/96")
-	sixToFour  = netip.MustParsePrefix("2002::/16")
-)
-
 // target is one address that the gateway is about to dial for a guest.
 type target struct {
 	name string // empty if the guest connected to a bare address
 	addr netip.AddrPort
 }
 
-// policy decides what guests may reach.
+// policy is the operator's word on what guests may reach. A sandbox's own rules
+// can only narrow it.
 type policy struct {
 	allow  []netip.Prefix
 	pinned map[string][]netip.Addr
 }
 
-// judge is the one place where a connection is allowed or refused. host lists
-// the host's own addresses. The error is written for the operator.
+// judge is asked about every address before it is dialled. host lists the
+// host's own addresses. The error is written for the operator.
 func (p policy) judge(t target, host []netip.Prefix) error {
 	addr := t.addr.Addr().WithZone("").Unmap()
 	if slices.Contains(p.pinned[t.name], addr) {
 		return nil
 	}
-	final := embeddedIPv4(addr)
+	final := egress.EmbeddedIPv4(addr)
 	var what string
 	switch {
 	case contains(host, addr) && !contains(p.allow, addr):
@@ -61,20 +58,6 @@ func (p policy) judge(t target, host []netip.Prefix) error {
 	}
 	return fmt.Errorf("%s is %s; to let every sandbox reach it, start the server with --allow-private %s",
 		final, what, netip.PrefixFrom(final, final.BitLen()))
-}
-
-// embeddedIPv4 returns the IPv4 address that addr leads to, or else addr.
-func embeddedIPv4(addr netip.Addr) netip.Addr {
-	b := addr.As16()
-	switch {
-	case addr.IsLoopback() || addr.IsUnspecified():
-		return addr
-	case contains(endsInIPv4, addr):
-		return netip.AddrFrom4([4]byte(b[12:]))
-	case sixToFour.Contains(addr):
-		return netip.AddrFrom4([4]byte(b[2:6]))
-	}
-	return addr
 }
 
 // hostAddrs lists the addresses of the host's interfaces. It is asked for each

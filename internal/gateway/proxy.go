@@ -1,11 +1,17 @@
 package gateway
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"net/netip"
+	"net/url"
+	"slices"
 	"time"
+
+	"github.com/torpor-sandbox/torpor/internal/egress"
 )
 
 const (
@@ -17,71 +23,125 @@ const (
 	maxRacing = 4
 )
 
-// proxy carries one connection of the guest to dst, and reports whether it got
-// through. If not, the guest sees a reset.
-func (l *Link) proxy(ctx context.Context, guest *net.TCPConn, dst netip.AddrPort) bool {
-	defer guest.Close()
-	addrs := l.route(ctx, dst)
-	if len(addrs) == 0 {
-		return false
-	}
-	outside, err := dialFirst(ctx, addrs)
-	if err != nil {
-		l.log.Load().Debug("a sandbox's connection failed", "error", err)
-		return false
-	}
-	l.mu.Lock()
-	l.last = time.Now()
-	l.mu.Unlock()
-	relay(ctx, guest, outside)
-	return true
+// uplink is a connection to the outside.
+type uplink struct {
+	net.Conn
+	// forwarder, if set, is the host's proxy, which is at the other end and takes
+	// only plain HTTP requests.
+	forwarder *url.URL
 }
 
-// route returns the addresses that dst stands for and the guest may reach.
-func (l *Link) route(ctx context.Context, dst netip.AddrPort) []netip.AddrPort {
-	addrs := []netip.Addr{dst.Addr().Unmap()}
-	name, named := l.names.name(addrs[0])
-	if named {
-		if addrs = l.g.resolver.lookup(ctx, name).addrs; len(addrs) == 0 {
-			if ctx.Err() == nil {
-				l.warn("a sandbox connected to a name that no longer resolves", "name", name)
-			}
-			return nil
-		}
+// connect judges the flow's destination and dials it. The error is a *refusal if
+// the guest may not go there.
+func (f *flow) connect(ctx context.Context, t *terms) (uplink, error) {
+	if t == nil {
+		return uplink{}, errNoTerms
+	}
+	addrs, err := f.route(ctx, t)
+	if err != nil {
+		return uplink{}, err
+	}
+	outside, addr, err := f.dial(ctx, addrs)
+	if err != nil {
+		return uplink{}, err
+	}
+	// The terms may have changed meanwhile.
+	if err := f.amend(func() { f.addrs, f.match = appendNew(f.addrs, addr), t.Judge(f.name, addr).Match }); err != nil {
+		outside.Close()
+		return uplink{}, err
+	}
+	return outside, nil
+}
+
+// route returns the addresses that the destination stands for and the guest may
+// reach. One invalid address means that only the host's proxy can look it up.
+func (f *flow) route(ctx context.Context, t *terms) ([]netip.Addr, error) {
+	addrs, err := f.resolve(ctx, t)
+	if err != nil || !addrs[0].IsValid() {
+		return addrs, err
 	}
 	host, err := hostAddrs()
 	if err != nil {
-		l.refuse(err, "to", dst)
-		return nil
+		return nil, err
 	}
-	var allowed []netip.AddrPort
-	var reason error
+	var allowed []netip.Addr
+	var first error
+	var denied bool // by the sandbox's rules, for an IPv4 address
 	for _, addr := range addrs {
-		t := target{name: name, addr: netip.AddrPortFrom(addr, dst.Port())}
-		if err := l.g.policy.judge(t, host); err == nil {
-			allowed = append(allowed, t.addr)
-		} else if reason == nil {
-			reason = err
+		err := f.l.g.policy.judge(target{name: f.name, addr: netip.AddrPortFrom(addr, f.dst.Port())}, host)
+		if err != nil {
+			// A guest is not told what the names of the host's network stand for.
+			err = &refusal{match: egress.MatchInternal, reason: err.Error(), addr: addr,
+				private: f.host() + " is a private or internal address, which is blocked unless the server's --allow-private opens it"}
+		} else if err = refusalOf(t.Judge(f.name, addr), addr); err != nil {
+			denied = denied || addr.Is4()
+		}
+		if first = cmp.Or(first, err); err == nil {
+			allowed = append(allowed, addr)
 		}
 	}
-	switch {
-	case len(allowed) > 0:
-	case named:
-		l.refuse(reason, "name", name, "port", dst.Port())
-	case syntheticRange.Contains(addrs[0]):
-		l.refuse(errors.New("the address stands for no name that this sandbox looked up; it must look the name up again"), "to", dst)
-	default:
-		l.refuse(reason, "to", dst)
+	// Whoever denies a host's IPv4 addresses does not mean to leave it open over IPv6.
+	if len(allowed) == 0 || denied && !slices.ContainsFunc(allowed, func(addr netip.Addr) bool {
+		return addr.Is4() || t.Judge(f.name, addr).Match == egress.MatchCIDR
+	}) {
+		return nil, first
 	}
-	return allowed
+	f.l.judging.Lock()
+	defer f.l.judging.Unlock()
+	f.match = t.Judge(f.name, allowed[0]).Match
+	return allowed, nil
+}
+
+// resolve returns at least one address.
+func (f *flow) resolve(ctx context.Context, t *terms) ([]netip.Addr, error) {
+	if addr := f.dst.Addr().Unmap(); f.name == "" && syntheticRange.Contains(addr) && !contains(f.l.g.policy.allow, addr) {
+		return nil, &refusal{match: egress.MatchInternal, reason: "the address stands for no name that this sandbox looked up; it must look the name up again"}
+	} else if f.name == "" {
+		return []netip.Addr{addr}, nil
+	}
+	if addrs := f.l.g.resolver.local(f.name); len(addrs) > 0 {
+		return addrs, nil
+	}
+	if err := refusalOf(t.Judge(f.name, netip.Addr{}), netip.Addr{}); err != nil {
+		return nil, err
+	}
+	res := f.l.g.lookup(ctx, f.name)
+	if len(res.addrs) == 0 {
+		return nil, cmp.Or(ctx.Err(), fmt.Errorf("%s no longer resolves", f.name))
+	}
+	return res.addrs, nil
+}
+
+// dial connects to one of addrs, through the host's proxy if that applies.
+func (f *flow) dial(ctx context.Context, addrs []netip.Addr) (uplink, netip.Addr, error) {
+	port := f.dst.Port()
+	if proxy, err := f.l.g.hostProxy.pick(f.host(), addrs, port); err != nil {
+		return uplink{}, netip.Addr{}, err
+	} else if proxy != nil {
+		return f.l.g.hostProxy.dial(ctx, proxy, f.host(), addrs, port)
+	}
+	if !addrs[0].IsValid() {
+		return uplink{}, netip.Addr{}, fmt.Errorf("%s does not resolve on the host, and no proxy is set for port %d", f.name, port)
+	}
+	var targets []netip.AddrPort
+	for _, addr := range addrs {
+		targets = append(targets, netip.AddrPortFrom(addr, port))
+	}
+	conn, addr, err := dialFirst(ctx, targets)
+	if err != nil {
+		return uplink{}, netip.Addr{}, err
+	}
+	resetOnClose(conn)
+	return uplink{Conn: conn}, addr, nil
 }
 
 // dialFirst tries addrs in order, overlapping the attempts, and returns the
 // first connection made.
-func dialFirst(ctx context.Context, addrs []netip.AddrPort) (*net.TCPConn, error) {
+func dialFirst(ctx context.Context, addrs []netip.AddrPort) (*net.TCPConn, netip.Addr, error) {
 	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 	type result struct {
 		conn *net.TCPConn
+		addr netip.Addr
 		err  error
 	}
 	results := make(chan result)
@@ -110,7 +170,7 @@ func dialFirst(ctx context.Context, addrs []netip.AddrPort) (*net.TCPConn, error
 			racing++
 			go func() {
 				conn, err := dialer.DialTCP(ctx, "tcp", netip.AddrPort{}, addr)
-				results <- result{conn, err}
+				results <- result{conn, addr.Addr(), err}
 			}()
 		}
 		select {
@@ -118,10 +178,10 @@ func dialFirst(ctx context.Context, addrs []netip.AddrPort) (*net.TCPConn, error
 		case r := <-results:
 			racing--
 			if r.err == nil {
-				return r.conn, nil
+				return r.conn, r.addr, nil
 			}
 			errs = append(errs, r.err)
 		}
 	}
-	return nil, errors.Join(errs...)
+	return nil, netip.Addr{}, errors.Join(errs...)
 }

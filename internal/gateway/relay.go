@@ -19,14 +19,15 @@ const drainTimeout = 5 * time.Second
 // side is one of the two sockets of a relayed connection.
 type side struct {
 	*net.TCPConn
-	finished atomic.Bool // all that the other peer will send has been written here
+	count    *atomic.Int64 // of the bytes read from here and passed on
+	finished atomic.Bool   // all that the other peer will send has been written here
 }
 
 // relay copies both ways until both peers have finished, and closes both
 // sockets. A half-close passes on as a half-close. Anything else, the end of ctx
-// included, resets both peers.
-func relay(ctx context.Context, guest, outside *net.TCPConn) {
-	resetOnClose(outside)
+// included, resets both peers. The guest's bytes go through watch until it returns.
+func (f *flow) relay(ctx context.Context, outside *net.TCPConn, watch func() error) {
+	guest := f.guest
 	closeBoth := sync.OnceFunc(func() {
 		guest.Close()
 		outside.Close()
@@ -35,8 +36,10 @@ func relay(ctx context.Context, guest, outside *net.TCPConn) {
 	defer context.AfterFunc(ctx, closeBoth)()
 
 	var halves atomic.Int32
-	carry := func(dst, src *side) {
-		err := pump(dst, src)
+	carry := func(dst, src *side, err error) {
+		if err == nil {
+			err = pump(dst, src)
+		}
 		switch {
 		case err == nil && halves.Add(1) == 2:
 			// Let the kernel deliver what is still queued.
@@ -57,10 +60,10 @@ func relay(ctx context.Context, guest, outside *net.TCPConn) {
 			closeBoth()
 		}
 	}
-	a, b := &side{TCPConn: guest}, &side{TCPConn: outside}
+	a, b := &side{TCPConn: guest, count: &f.sent}, &side{TCPConn: outside, count: &f.received}
 	var wg sync.WaitGroup
-	wg.Go(func() { carry(a, b) })
-	carry(b, a)
+	wg.Go(func() { carry(a, b, nil) })
+	carry(b, a, watch())
 	wg.Wait()
 }
 
@@ -86,11 +89,12 @@ func pump(dst, src *side) error {
 		if _, err := dst.Write(buf[:n]); err != nil {
 			return err
 		}
-		if n < len(buf) {
+		if src.count.Add(int64(n)); n < len(buf) {
 			continue
 		}
 		for n := src.queued(unix.SIOCINQ); n > 0; n = src.queued(unix.SIOCINQ) {
-			if _, err := io.CopyN(dst.TCPConn, src.TCPConn, int64(n)); err != nil {
+			copied, err := io.CopyN(dst.TCPConn, src.TCPConn, int64(n))
+			if src.count.Add(copied); err != nil {
 				return err
 			}
 		}

@@ -20,6 +20,7 @@ import (
 	"github.com/miekg/dns"
 	"github.com/vishvananda/netlink"
 	"go.uber.org/goleak"
+	"golang.org/x/net/http/httpproxy"
 	"golang.org/x/sys/unix"
 
 	"github.com/torpor-sandbox/torpor/internal/netns"
@@ -144,6 +145,11 @@ func newRig(t *testing.T, flags ...string) *rig { return newLimitedRig(t, defaul
 // newLimitedRig takes values of --resolve and --allow-private, told apart by "=".
 func newLimitedRig(t *testing.T, lim limits, flags ...string) *rig {
 	t.Helper()
+	return newCustomRig(t, lim, func(*Config) {}, flags...)
+}
+
+func newCustomRig(t *testing.T, lim limits, customize func(*Config), flags ...string) *rig {
+	t.Helper()
 	if world == nil {
 		t.Skip("needs root, to make network namespaces")
 	}
@@ -161,6 +167,8 @@ func newLimitedRig(t *testing.T, lim limits, flags ...string) *rig {
 	check(t, err)
 	r := &rig{t: t, asked: map[string]int{}}
 	cfg.Logger = slog.New(slog.NewTextHandler(r, nil))
+	cfg.Proxy = &httpproxy.Config{}
+	customize(&cfg)
 	r.Gateway = newGateway(cfg, lim)
 
 	// The first server refuses everything, as nothing listens there.

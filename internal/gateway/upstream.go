@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"github.com/miekg/dns"
+
+	"github.com/torpor-sandbox/torpor/internal/egress"
 )
 
 const (
@@ -70,7 +72,7 @@ func parseHosts(text string) map[string][]netip.Addr {
 		}
 		addr, ok := parseAddr(fields[0])
 		for _, name := range fields[1:] {
-			if name = canonicalName(name); ok && validName(name) {
+			if name = egress.CanonicalName(name); ok && egress.ValidName(name) {
 				hosts[name] = appendNew(hosts[name], addr)
 			}
 		}
@@ -87,15 +89,15 @@ func (u *upstream) query(ctx context.Context, name string, qtype uint16) ([]dns.
 		silent := false
 		for _, server := range servers {
 			q := new(dns.Msg).SetQuestion(dns.Fqdn(name), qtype).SetEdns0(maxDatagram, false)
-			reply, err := exchange(ctx, "udp", server, q)
+			reply, err := askServer(ctx, "udp", server, q)
 			if err == nil && reply.Rcode == dns.RcodeFormatError {
 				q.Extra = nil // a server from before EDNS
-				reply, err = exchange(ctx, "udp", server, q)
+				reply, err = askServer(ctx, "udp", server, q)
 			}
 			// A datagram that was cut short, by the server or by our buffer, may
 			// come with an error.
 			if reply != nil && (reply.Truncated || err != nil) {
-				reply, err = exchange(ctx, "tcp", server, q)
+				reply, err = askServer(ctx, "tcp", server, q)
 			}
 			if err != nil {
 				silent = true
@@ -110,7 +112,7 @@ func (u *upstream) query(ctx context.Context, name string, qtype uint16) ([]dns.
 	return nil, dns.RcodeServerFailure
 }
 
-func exchange(ctx context.Context, network, server string, q *dns.Msg) (*dns.Msg, error) {
+func askServer(ctx context.Context, network, server string, q *dns.Msg) (*dns.Msg, error) {
 	client := dns.Client{Net: network, Timeout: attemptTimeout}
 	conn, err := client.DialContext(ctx, server)
 	if err != nil {

@@ -16,7 +16,8 @@ import (
 
 // reaches reports whether an HTTP server at that address answers the sandbox.
 func reaches(box *testserver.Box, address string) bool {
-	return box.Sh("curl -so /dev/null -w '%{http_code}' http://"+address+"/health || true") != "000"
+	got := box.Sh("curl -so /dev/null -w '%{http_code}%header{x-torpor-error}' http://" + address + "/health || true")
+	return got != "000" && got != "403egress_blocked"
 }
 
 func TestNetwork(t *testing.T) {
