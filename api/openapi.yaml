@@ -489,11 +489,12 @@ paths:
       summary: Open a TCP connection to a port on the sandbox's localhost, over a WebSocket
       description: |
         Offer the subprotocols `torpor.tunnel.v1` and `token.<access token>`. Binary messages, of at most 1 MiB,
-        are the connection's bytes. The text message `eof` ends one direction, and the socket closes with 1000
-        once both have ended. The port need not be published. If nothing listens there, the answer is 409.
+        are the connection's bytes, and an empty one is a keep-alive. The text message `eof` ends one direction,
+        and the socket closes with 1000 once both have ended. The port need not be published. If nothing
+        listens there, the answer is 409.
       security: *inside
       responses:
-        "101": {$ref: "#/components/responses/Upgraded"}
+        "101": {description: The connection is open}
         default: {$ref: "#/components/responses/Error"}
 
   /processes:

@@ -65,8 +65,10 @@ func (t *Tunnel) receive(to net.Conn) {
 		}
 	}
 	_ = to.Close()
-	// Pings and the server's close still need a reader.
-	t.conn.CloseRead(context.Background())
+	// Keep-alives and the server's close still need a reader.
+	for err := error(nil); err == nil; {
+		_, _, err = t.conn.Read(context.Background())
+	}
 }
 
 func (t *Tunnel) send(from net.Conn) {

@@ -42,11 +42,10 @@ func (h *server) tunnel(w http.ResponseWriter, r *http.Request, s *control.Sessi
 	defer reader.Wait()
 	defer cancel()
 	defer conn.CloseNow() //nolint:errcheck // It is usually closed.
-	// While the guest takes no input, only a failed ping tells that the client has gone.
+	// While the guest takes no input, only a failed write tells that the client
+	// has gone. A ping would not do: its pong would be stuck behind that input.
 	defer every(ctx, pingInterval, func(ctx context.Context) {
-		ctx, stop := context.WithTimeout(ctx, pingInterval)
-		defer stop()
-		if err := conn.Ping(ctx); err != nil && !errors.Is(err, context.DeadlineExceeded) {
+		if conn.Write(ctx, websocket.MessageBinary, nil) != nil {
 			cancel()
 		}
 	})()

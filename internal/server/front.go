@@ -1,62 +1,150 @@
 package server
 
 import (
+	"cmp"
 	"context"
-	"errors"
+	"crypto/tls"
 	"fmt"
+	"log"
 	"log/slog"
 	"net"
 	"net/http"
 	"os"
+	"path/filepath"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/torpor-sandbox/torpor/internal/control"
 	"github.com/torpor-sandbox/torpor/internal/fault"
 	"github.com/torpor-sandbox/torpor/internal/httpapi"
+	"github.com/torpor-sandbox/torpor/internal/ingress"
 	"github.com/torpor-sandbox/torpor/internal/local"
 )
 
-// front is the listener. It is up first, so that a taken port is found before
+// acmeDir, in the data directory, holds the ACME account and its certificates.
+const acmeDir = "acme"
+
+// front is the listeners. It is up first, so that a taken port is found before
 // anything slow, and /health can say that the server is starting.
 type front struct {
-	url      string
-	http     *http.Server
-	handler  atomic.Pointer[http.Handler]
+	url   string
+	names ingress.Names
+	log   *slog.Logger
+	http  *http.Server
+	// acme is nil unless certificates come from there.
+	acme     *ingress.ACME
+	handlers atomic.Pointer[handlers]
 	requests sync.WaitGroup
 	withdraw func()
 }
 
-func listen(cfg Config) (*front, error) {
-	listener, err := net.Listen("tcp", cfg.Listen)
+type handlers struct{ api, previews http.Handler }
+
+func listen(cfg Config) (_ *front, err error) {
+	f := &front{log: cfg.Logger, withdraw: func() {}}
+	f.http = &http.Server{
+		Handler: f, ReadHeaderTimeout: 30 * time.Second, IdleTimeout: 5 * time.Minute, MaxHeaderBytes: 64 << 10,
+		ErrorLog: log.New(httpLog{cfg.Logger}, "", 0),
+	}
+	secure, err := f.listenTLS(cfg)
 	if err != nil {
+		return nil, err
+	}
+	var plain net.Listener
+	defer func() {
+		if err == nil {
+			return
+		}
+		for _, listener := range []net.Listener{plain, secure} {
+			if listener != nil {
+				_ = listener.Close()
+			}
+		}
+		f.close()
+	}()
+	if plain, err = net.Listen("tcp", cfg.Listen); err != nil {
 		return nil, fmt.Errorf("%w; choose another address with --listen", err)
 	}
-	addr := *listener.Addr().(*net.TCPAddr)
+	addr := *plain.Addr().(*net.TCPAddr)
 	if addr.IP.IsUnspecified() {
 		addr.IP = net.IPv4(127, 0, 0, 1)
 	}
-	f := &front{url: "http://" + addr.String()}
-	if f.withdraw, err = (local.Server{URL: f.url, Data: cfg.Data, PID: os.Getpid()}).Post(); err != nil {
-		return nil, errors.Join(err, listener.Close())
+	f.url, f.names.LocalPort = "http://"+addr.String(), addr.Port
+	withdraw, err := local.Server{URL: f.url, Data: cfg.Data, PID: os.Getpid()}.Post()
+	if err != nil {
+		return nil, err
 	}
-	f.http = &http.Server{
-		Handler: f, ReadHeaderTimeout: 30 * time.Second, IdleTimeout: 5 * time.Minute, MaxHeaderBytes: 64 << 10,
-		ErrorLog: slog.NewLogLogger(cfg.Logger.Handler(), slog.LevelWarn),
+	f.withdraw = withdraw
+	go f.http.Serve(plain) //nolint:errcheck // It retries all but its own closing.
+	if secure != nil {
+		go f.http.Serve(secure) //nolint:errcheck // Likewise.
 	}
-	go f.http.Serve(listener) //nolint:errcheck // It retries all but its own closing.
 	return f, nil
 }
 
-func (f *front) serve(handler http.Handler) { f.handler.Store(&handler) }
+// listenTLS settles the public names. It returns nil if the server itself speaks no HTTPS.
+func (f *front) listenTLS(cfg Config) (net.Listener, error) {
+	public, port, err := cfg.Ingress.Check()
+	if err != nil || public.Domain == "" {
+		return nil, err
+	}
+	f.names = ingress.Names{Domain: public.Domain, PreviewDomain: public.PreviewDomain, Port: cmp.Or(port, 443)}
+	if public.Listen == ingress.Proxied {
+		return nil, nil
+	}
+	var certs *tls.Config
+	if public.CertFile != "" {
+		if certs, err = ingress.FileTLS(public, f.log); err != nil {
+			return nil, err
+		}
+	}
+	listener, err := net.Listen("tcp", public.Listen)
+	if err != nil {
+		return nil, fmt.Errorf("%w; choose another address with --https-listen", err)
+	}
+	addr := listener.Addr().(*net.TCPAddr)
+	if f.names.Port = cmp.Or(port, addr.Port); certs == nil {
+		f.acme = ingress.NewACME(public, f.names, filepath.Join(cfg.Data, acmeDir), addr, f.log)
+		certs = f.acme.TLS()
+	}
+	return tls.NewListener(listener, certs), nil
+}
+
+// open begins to serve the API, and the previews of c's sandboxes.
+func (f *front) open(api http.Handler, c *control.Control) {
+	backend := previewBackend{c}
+	f.handlers.Store(&handlers{api: api, previews: ingress.NewProxy(f.names, backend, f.log)})
+	if f.acme != nil {
+		if err := f.acme.Start(backend); err != nil {
+			f.log.Error("getting a certificate", "error", err)
+		}
+	}
+}
+
+func (f *front) previewURL(r *http.Request, id string, port int) string {
+	return f.names.PreviewURL(r, id, port)
+}
+
+// describe returns the greeting's lines on a server that has a domain.
+func (f *front) describe() string {
+	if f.names.Domain == "" {
+		return ""
+	}
+	return fmt.Sprintf("  public:  %s, with previews at %s\n", f.names.APIURL(), f.names.PreviewPattern())
+}
 
 func (f *front) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	f.requests.Add(1)
 	defer f.requests.Done()
-	if handler := f.handler.Load(); handler != nil {
-		(*handler).ServeHTTP(w, r)
-	} else {
+	switch h := f.handlers.Load(); {
+	case h == nil:
 		httpapi.WriteError(w, &fault.Error{Code: fault.Unavailable, Message: "the server is starting; try again shortly"})
+	case f.names.IsPreview(r.Host):
+		h.previews.ServeHTTP(w, r)
+	default:
+		h.api.ServeHTTP(w, r)
 	}
 }
 
@@ -72,5 +160,18 @@ func (f *front) close() {
 		<-ctx.Done()
 	}
 	_ = f.http.Close()
+	if f.acme != nil {
+		f.acme.Close()
+	}
 	f.withdraw()
+}
+
+// httpLog leaves out failed handshakes, of which a public port has no end.
+type httpLog struct{ *slog.Logger }
+
+func (l httpLog) Write(line []byte) (int, error) {
+	if text := strings.TrimSpace(string(line)); !strings.HasPrefix(text, "http: TLS handshake error") {
+		l.Warn(text)
+	}
+	return len(line), nil
 }

@@ -7,10 +7,8 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
-	"net/http"
 	"os"
 	"path/filepath"
-	"strings"
 	"sync"
 	"time"
 
@@ -21,6 +19,7 @@ import (
 	"github.com/torpor-sandbox/torpor/internal/fault"
 	"github.com/torpor-sandbox/torpor/internal/gateway"
 	"github.com/torpor-sandbox/torpor/internal/httpapi"
+	"github.com/torpor-sandbox/torpor/internal/ingress"
 	"github.com/torpor-sandbox/torpor/internal/local"
 	"github.com/torpor-sandbox/torpor/internal/netlog"
 	"github.com/torpor-sandbox/torpor/internal/node"
@@ -46,6 +45,7 @@ type Config struct {
 	// Store is a directory or an S3 URL. Empty means the last one used, at first one inside Data.
 	Store   string
 	Gateway gateway.Config
+	Ingress ingress.Config
 	// Pool is how many sandboxes are kept ready.
 	Pool int
 	// MemoryMiB and FloorMiB are as in node.Config.
@@ -97,10 +97,8 @@ func Run(ctx context.Context, cfg Config) (err error) {
 	if err != nil {
 		return errors.Join(err, parts.close())
 	}
-	front.serve(httpapi.New(parts.control, key, cfg.Logger, func(_ *http.Request, id string, port int) string {
-		return strings.Replace(front.url, "127.0.0.1", fmt.Sprintf("%d-%s.localhost", port, id), 1)
-	}))
-	greet(cfg, front.url, parts.node.Describe(parts.base.Engine))
+	front.open(httpapi.New(parts.control, key, cfg.Logger, front.previewURL), parts.control)
+	greet(cfg, front, parts.node.Describe(parts.base.Engine))
 	<-ctx.Done()
 	fmt.Fprintln(cfg.Out, "Saving every sandbox, then stopping.")
 	closeAdmin()
@@ -110,13 +108,13 @@ func Run(ctx context.Context, cfg Config) (err error) {
 	return errors.Join(err, parts.db.Close())
 }
 
-func greet(cfg Config, url, engineName string) {
+func greet(cfg Config, front *front, engineName string) {
 	command := os.Args[0]
 	if len(local.Servers()) > 1 {
 		command += " --data " + cfg.Data
 	}
-	fmt.Fprintf(cfg.Out, "Torpor is ready at %s\n  engine:  %s\n  API key: %s\nTry, in another terminal:\n  %s run -- python3 -c 'print(6 * 7)'\n",
-		url, engineName, filepath.Join(cfg.Data, local.KeyFile), command)
+	fmt.Fprintf(cfg.Out, "Torpor is ready at %s\n  engine:  %s\n  API key: %s\n%sTry, in another terminal:\n  %s run -- python3 -c 'print(6 * 7)'\n",
+		front.url, engineName, filepath.Join(cfg.Data, local.KeyFile), front.describe(), command)
 }
 
 // parts is what a running server is made of.
