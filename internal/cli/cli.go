@@ -29,10 +29,11 @@ const (
 	groupProcesses = "Background processes:"
 	groupBranching = "Snapshots and forks:"
 	groupTransfer  = "Moving and keeping data:"
+	groupRemote    = "A server on another host:"
 	groupHost      = "On the server's host:"
 )
 
-var groups = []string{groupSandboxes, groupInside, groupProcesses, groupBranching, groupTransfer, groupHost}
+var groups = []string{groupSandboxes, groupInside, groupProcesses, groupBranching, groupTransfer, groupRemote, groupHost}
 
 // registered holds each group's commands. Only init functions change it.
 var registered = map[string][]func() *cobra.Command{}
@@ -61,7 +62,7 @@ func Main(host ...*cobra.Command) int {
 		}
 		return sig.code()
 	}
-	warn(cmd, "%v", explain(err))
+	warn(cmd, "%v", explain(cmd, err))
 	if cmd.Annotations[passesExitCode] != "" {
 		return ownFailure
 	}

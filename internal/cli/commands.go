@@ -2,7 +2,8 @@ package cli
 
 func init() {
 	register(groupSandboxes, runCommand, createCommand, lsCommand, inspectCommand, updateCommand, pauseCommand, resumeCommand, rmCommand)
-	register(groupInside, execCommand, shellCommand, cpCommand)
+	register(groupInside, execCommand, shellCommand, cpCommand, forwardCommand, sshCommand, sshConfigCommand)
 	register(groupProcesses, psCommand, logsCommand, attachCommand, waitCommand, killCommand)
 	register(groupBranching, snapshotCommand, forkCommand, rollbackCommand, treeCommand)
+	register(groupRemote, loginCommand, logoutCommand)
 }

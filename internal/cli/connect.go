@@ -1,7 +1,9 @@
 package cli
 
 import (
+	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -34,21 +36,34 @@ func Connect(cmd *cobra.Command) (*client.Client, error) {
 	if err != nil {
 		return nil, err
 	}
+	if err := awaitReady(cmd, c, address); err != nil {
+		if _, saved, _ := chosenLogin(cmd); saved != nil && setting(cmd, "url") == "" {
+			err = fmt.Errorf("%w\nThat server was chosen by torpor login; torpor logout forgets it", err)
+		}
+		return nil, err
+	}
+	return c, nil
+}
+
+func awaitReady(cmd *cobra.Command, c *client.Client, address string) error {
 	defer startProgress(cmd, "Waiting for the server at "+address+" to be ready").stop()
 	for began := time.Now(); ; time.Sleep(200 * time.Millisecond) {
 		ctx, cancel := context.WithTimeout(cmd.Context(), answerLimit)
 		_, err := c.Health(ctx)
 		cancel()
 		failed, unreachable := errors.AsType[*url.Error](err)
+		_, untrusted := errors.AsType[*tls.CertificateVerificationError](err)
 		switch {
 		case err == nil:
-			return c, nil
+			return nil
+		case untrusted:
+			return fmt.Errorf("the certificate of %s is not trusted: %w\nIf a private authority signed it: torpor login --ca FILE %s", address, failed.Err, address)
 		case unreachable:
-			return nil, fmt.Errorf("no server answers at %s: %w\nCheck the address, or start one on its host with: sudo torpor serve", address, failed.Err)
+			return fmt.Errorf("no server answers at %s: %w\nCheck the address, or start one on its host with: sudo torpor serve", address, failed.Err)
 		case client.Code(err) != "unavailable":
-			return nil, fmt.Errorf("%s does not answer as a Torpor server does; check --url or TORPOR_URL (%w)", address, err)
+			return fmt.Errorf("%s does not answer as a Torpor server does; check --url or TORPOR_URL (%w)", address, err)
 		case time.Since(began) > startLimit:
-			return nil, fmt.Errorf("the server at %s is not ready after %v; see its log (%w)", address, startLimit, err)
+			return fmt.Errorf("the server at %s is not ready after %v; see its log (%w)", address, startLimit, err)
 		}
 	}
 }
@@ -56,7 +71,13 @@ func Connect(cmd *cobra.Command) (*client.Client, error) {
 // locate chooses a server and a key, without a request.
 func locate(cmd *cobra.Command) (c *client.Client, address string, err error) {
 	address, data := setting(cmd, "url"), setting(cmd, "data")
-	key := strings.TrimSpace(strings.TrimPrefix(os.Getenv(keyVariable), "\ufeff"))
+	key := cleanKey(os.Getenv(keyVariable))
+	if at, saved, err := chosenLogin(cmd); err != nil {
+		return nil, "", err
+	} else if saved != nil {
+		c, err = login{Key: cmp.Or(key, saved.Key), CA: saved.CA}.client(at)
+		return c, at, err
+	}
 	if address == "" && key != "" && data == "" && len(local.Servers()) == 0 {
 		address = client.DefaultURL // Perhaps a tunnel, or a container's port.
 	}
@@ -81,6 +102,8 @@ func locate(cmd *cobra.Command) (c *client.Client, address string, err error) {
 	return c, server.URL, nil
 }
 
+func cleanKey(text string) string { return strings.TrimSpace(strings.TrimPrefix(text, "\ufeff")) }
+
 // localServer returns the running server at address, or else on data, or else the obvious one.
 func localServer(address, data string) (local.Server, error) {
 	servers := local.Servers()
@@ -88,7 +111,7 @@ func localServer(address, data string) (local.Server, error) {
 		if s, ok := serverAt(servers, address); ok {
 			return s, nil
 		}
-		return local.Server{}, fmt.Errorf("%s is not a server running on this host, so its key is needed\nSet %s to the content of %s in its data directory",
+		return local.Server{}, fmt.Errorf("%s is not a server running on this host, so its key is needed\nSet %s to the content of %s in its data directory, or run: torpor login %[1]s",
 			address, keyVariable, local.KeyFile)
 	}
 	if data != "" {
@@ -101,7 +124,7 @@ func localServer(address, data string) (local.Server, error) {
 		return local.Server{}, fmt.Errorf("no server is running on %s\nStart one with: sudo torpor serve --data %s%s", data, data, listServers("\nOr choose one that is running:", servers))
 	}
 	if len(servers) == 0 {
-		return local.Server{}, fmt.Errorf("no server is running on this host\nStart one with: sudo torpor serve\nOr reach another host's by setting TORPOR_URL and %s", keyVariable)
+		return local.Server{}, fmt.Errorf("no server is running on this host\nStart one with: sudo torpor serve\nOr reach another host's with torpor login URL, or by setting TORPOR_URL and %s", keyVariable)
 	}
 	if len(servers) == 1 {
 		return servers[0], nil
@@ -168,11 +191,14 @@ func localTransport(server local.Server) *http.Transport {
 }
 
 // explain adds the cure to errors that any command may meet.
-func explain(err error) error {
+func explain(cmd *cobra.Command, err error) error {
 	if client.Code(err) != "unauthorized" {
 		return err
 	}
 	if os.Getenv(keyVariable) == "" {
+		if address, saved, _ := chosenLogin(cmd); saved != nil {
+			return fmt.Errorf("the server refuses the saved key\nSave its current one with: torpor login %s", address)
+		}
 		return fmt.Errorf("the server refuses the key in its %s, which it reads when it starts; restart it", local.KeyFile)
 	}
 	return fmt.Errorf("the server refuses %s\nSet it to the content of %s in the server's data directory, or on the server's host unset it", keyVariable, local.KeyFile)

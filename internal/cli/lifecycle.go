@@ -39,7 +39,7 @@ func (b *batch[T]) find(refs []string, f finder[T]) {
 }
 
 func (b *batch[T]) fail(err error) {
-	warn(b.cmd, "%v", explain(err))
+	warn(b.cmd, "%v", explain(b.cmd, err))
 	b.failed = true
 }
 
