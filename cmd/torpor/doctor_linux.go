@@ -9,7 +9,6 @@ import (
 
 	"github.com/torpor-sandbox/torpor/internal/cli"
 	"github.com/torpor-sandbox/torpor/internal/doctor"
-	"github.com/torpor-sandbox/torpor/internal/local"
 )
 
 func doctorCommand() *cobra.Command {
@@ -37,6 +36,6 @@ func doctorCommand() *cobra.Command {
 			return err
 		},
 	}
-	cmd.Flags().StringVar(&cache, "cache", local.DefaultCache, "the server's cache `directory`, where Firecracker may be installed")
+	serverFlags(cmd, &cache)
 	return cmd
 }
