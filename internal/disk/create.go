@@ -11,18 +11,11 @@ import (
 	"path/filepath"
 	"sync"
 
+	"github.com/torpor-sandbox/torpor/internal/disk/ext4"
 	"github.com/torpor-sandbox/torpor/internal/sparse"
 )
 
-const blockSize = 4096
-
-// The directories at the top of a disk. Docker's cannot sit on an overlay, so
-// it has a place beside the upper layer.
-const (
-	upperDir  = "upper"
-	workDir   = "work"
-	dockerDir = "docker"
-)
+const blockSize = ext4.BlockSize
 
 // mkfsConfig pins the format, whatever the host's mke2fs.conf says. Without
 // spare superblocks and with tables left unwritten, a blank disk is a few
@@ -99,7 +92,7 @@ func blankOf(size int64, scratch string) (blank, error) {
 }
 
 func format(dir string, size int64) (blank, error) {
-	for _, name := range []string{upperDir, workDir, dockerDir} {
+	for _, name := range []string{ext4.UpperDir, ext4.WorkDir, ext4.DockerDir} {
 		path := filepath.Join(dir, "root", name)
 		if err := errors.Join(os.MkdirAll(path, 0o755), os.Chmod(path, 0o755)); err != nil {
 			return nil, err

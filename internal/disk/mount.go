@@ -8,16 +8,24 @@ import (
 	"runtime"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/torpor-sandbox/torpor/internal/disk/ext4"
+	"github.com/torpor-sandbox/torpor/internal/failpoint"
 )
 
-const (
-	// Guest root's files are host root's, so the host honours none of their powers.
-	mountFlags = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOATIME
-	// Discards hand freed blocks back to the host. Initialising inode tables
-	// would fill the holes that keep the image small.
-	volumeOptions  = "discard,noinit_itable,no_prefetch_block_bitmaps,errors=remount-ro"
-	overlayOptions = "redirect_dir=on,index=off,metacopy=off,xino=off"
-)
+// Guest root's files are host root's, so the host honours none of their powers.
+const mountFlags = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOATIME
+
+// Volume is a disk that the host has mounted.
+type Volume struct{ *ext4.Volume }
+
+// Sync makes all that was written durable on the host's disk.
+func (v *Volume) Sync() error {
+	if err := failpoint.Hit("sync"); err != nil {
+		return fmt.Errorf("syncing the sandbox's disk: %w", err)
+	}
+	return v.Volume.Sync()
+}
 
 // Isolated runs fn on a thread with a mount namespace of its own, and throws
 // the thread away. What fn mounts is seen only by the processes that it starts,
@@ -114,8 +122,7 @@ func Mount(path string, base *Base, dir string) (v *Volume, root string, err err
 	}
 	lower, root := filepath.Join(dir, "base"), filepath.Join(dir, "root")
 	if err = base.mount(lower); err == nil {
-		layers := fmt.Sprintf("lowerdir=%s,upperdir=%s/%s,workdir=%[2]s/%[4]s,", lower, v.root.Name(), upperDir, workDir)
-		err = mount("overlay", root, "overlay", 0, layers+overlayOptions)
+		err = mount("overlay", root, "overlay", 0, v.Layers(lower))
 	}
 	if err != nil {
 		return nil, "", errors.Join(err, v.Close())
@@ -145,10 +152,10 @@ func Reopen(path, dir string) (v *Volume, err error) {
 
 func mountVolume(device *os.File, dir string) (*Volume, error) {
 	dir = filepath.Join(dir, "disk")
-	err := mount(device.Name(), dir, "ext4", 0, volumeOptions)
+	err := mount(device.Name(), dir, "ext4", 0, ext4.Options)
 	if err != nil {
 		return nil, err
 	}
-	root, err := os.Open(dir)
-	return &Volume{root: root, name: filepath.Base(device.Name())}, err
+	v, err := ext4.Open(dir, filepath.Base(device.Name()))
+	return &Volume{v}, err
 }

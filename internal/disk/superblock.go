@@ -2,9 +2,11 @@ package disk
 
 import (
 	"bytes"
+	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 
@@ -77,6 +79,15 @@ func Rest(path string) error {
 	return image.Close()
 }
 
+// Prepare readies the disk at path for a guest that mounts it itself.
+func Prepare(path string) error {
+	image, err := lock(path)
+	if err != nil {
+		return err
+	}
+	return errors.Join(prepare(image), image.Close())
+}
+
 // prepare readies a locked image for mounting.
 func prepare(image *os.File) error {
 	sb, err := readSuperblock(image)
@@ -85,7 +96,7 @@ func prepare(image *os.File) error {
 	}
 	if sb.hasErrors() {
 		// Exit codes below 4 mean that all was mended.
-		out, err := exec.Command(Tool("e2fsck"), "-p", image.Name()).CombinedOutput()
+		out, err := Fsck(context.Background(), image.Name(), "-p")
 		if exit, ok := errors.AsType[*exec.ExitError](err); ok && exit.ExitCode() >= 4 {
 			return fmt.Errorf("disk %s is damaged: %s", image.Name(), bytes.TrimSpace(out))
 		}
@@ -93,6 +104,9 @@ func prepare(image *os.File) error {
 	// With real blocks under the journal, a full host fails a guest's write
 	// with ENOSPC instead of making its whole file system read-only.
 	offset, length := sb.journal()
+	if size, err := image.Seek(0, io.SeekEnd); err != nil || offset < 0 || offset > size-length {
+		return err // A guest's kernel may have written anything there.
+	}
 	if err := unix.Fallocate(int(image.Fd()), unix.FALLOC_FL_KEEP_SIZE, offset, length); errors.Is(err, unix.ENOSPC) {
 		return fmt.Errorf("reserving the journal of %s: %w", image.Name(), err)
 	}

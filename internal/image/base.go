@@ -65,7 +65,7 @@ func (b Base) Ensure(ctx context.Context) (Image, error) {
 	if err != nil {
 		return Image{}, err
 	}
-	unlock, err := c.lock(ctx, b.Progress)
+	unlock, err := LockCache(ctx, c.dir, b.Progress)
 	if err != nil {
 		return Image{}, fmt.Errorf("lock the base template's cache: %w", err)
 	}

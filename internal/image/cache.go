@@ -47,12 +47,12 @@ func (c cache) lookup() (Image, bool) {
 	return img, err == nil && info.Mode().IsRegular() && info.Size() == r.Size
 }
 
-// lock takes the directory's build lock, which dies with its holder.
-func (c cache) lock(ctx context.Context, progress io.Writer) (unlock func(), err error) {
-	if err := durable.MkdirAll(c.dir); err != nil {
+// LockCache takes a cache directory's build lock, which dies with its holder.
+func LockCache(ctx context.Context, dir string, progress io.Writer) (unlock func(), err error) {
+	if err := durable.MkdirAll(dir); err != nil {
 		return nil, err
 	}
-	f, err := os.OpenFile(filepath.Join(c.dir, "base.lock"), os.O_RDWR|os.O_CREATE, 0o600)
+	f, err := os.OpenFile(filepath.Join(dir, "base.lock"), os.O_RDWR|os.O_CREATE, 0o600)
 	if err != nil {
 		return nil, err
 	}
@@ -67,7 +67,7 @@ func (c cache) lock(ctx context.Context, progress io.Writer) (unlock func(), err
 			return nil, errors.Join(err, f.Close())
 		}
 		if waited%remind == 0 {
-			fmt.Fprintf(progress, "Waiting for another server to finish building the base template in %s\n", c.dir)
+			fmt.Fprintf(progress, "Waiting for another server to finish building in %s\n", dir)
 		}
 		select {
 		case <-ctx.Done():

@@ -50,6 +50,16 @@ func startProgress(out io.Writer) (p *progress, stop func()) {
 	return p, func() { close(done); wg.Wait() }
 }
 
+// WithProgress sums up, on out, the log of apt that run writes. An error gets the log's end.
+func WithProgress(out io.Writer, run func(log io.Writer) error) error {
+	p, stop := startProgress(out)
+	defer stop()
+	if err := run(p); err != nil {
+		return p.explain(err)
+	}
+	return nil
+}
+
 // begin announces a step and forgets the last one's counts and log.
 func (p *progress) begin(format string, args ...any) {
 	p.mu.Lock()

@@ -176,29 +176,18 @@ func wasMounted(path string) bool {
 	return superblock[incompatible]&needsRecovery != 0 || binary.LittleEndian.Uint32(superblock[lastOrphan:]) != 0
 }
 
-// head keeps the start of what is written to it.
-type head struct{ text []byte }
-
-func (h *head) Write(p []byte) (int, error) {
-	h.text = append(h.text, p[:min(len(p), 4096-len(h.text))]...)
-	return len(p), nil
-}
-
 func e2fsck(ctx context.Context, path string, args ...string) (complaint string, err error) {
-	var out head
-	cmd := exec.CommandContext(ctx, disk.Tool("e2fsck"), append(args, path)...)
-	cmd.Env, cmd.Stdout, cmd.Stderr = []string{"LC_ALL=C", "E2FSCK_CONFIG=/dev/null"}, &out, &out
-	err = cmd.Run()
+	out, err := disk.Fsck(ctx, path, args...)
 	exit, ok := errors.AsType[*exec.ExitError](err)
 	switch {
 	case err == nil:
 		return "", nil
-	case !ok || exit.ExitCode() < 0 || exit.ExitCode() >= 16 || bytes.Contains(out.text, []byte("No space left")):
+	case !ok || exit.ExitCode() < 0 || exit.ExitCode() >= 16 || bytes.Contains(out, []byte("No space left")):
 		return "", fmt.Errorf("running e2fsck: %w", err)
 	case exit.ExitCode() < 4:
 		return "", nil
 	}
-	for line := range strings.Lines(strings.ReplaceAll(string(out.text), path, diskFile)) {
+	for line := range strings.Lines(string(out)) {
 		if line = strings.TrimSpace(line); line != "" && !strings.HasPrefix(line, "e2fsck 1.") && !strings.HasPrefix(line, "Pass ") {
 			// The line may quote a name that a guest chose.
 			return fmt.Sprintf("%.200q", line), nil

@@ -1,4 +1,6 @@
-package disk
+// Package ext4 is a sandbox's disk as mounted by whichever kernel runs it: the
+// host's for gVisor, or a microVM's own.
+package ext4
 
 import (
 	"errors"
@@ -8,15 +10,43 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/torpor-sandbox/torpor/internal/failpoint"
 )
 
-// Volume is a disk that the host has mounted. It stays mounted at least until Close.
+// BlockSize is that of every disk.
+const BlockSize = 4096
+
+// The directories at the top of a disk. Docker's cannot sit on an overlay, so
+// it has a place beside the upper layer.
+const (
+	UpperDir  = "upper"
+	WorkDir   = "work"
+	DockerDir = "docker"
+)
+
+const (
+	// Options are a disk's. Discards hand freed blocks back to the host.
+	// Initialising inode tables would fill the holes that keep the image small.
+	Options = "discard,noinit_itable,no_prefetch_block_bitmaps,errors=remount-ro"
+	// OverlayOptions pin the format of the upper layer.
+	OverlayOptions = "redirect_dir=on,index=off,metacopy=off,xino=off"
+)
+
+// Volume is a mounted disk. It stays mounted at least until Close.
 type Volume struct {
 	root *os.File
-	// name is the loop device's, as in "loop3".
+	// name is the device's, as in "loop3".
 	name string
+}
+
+// Open takes hold of the file system that is mounted on dir from the device of that name.
+func Open(dir, name string) (*Volume, error) {
+	root, err := os.Open(dir)
+	return &Volume{root: root, name: name}, err
+}
+
+// Layers returns the options of an overlay that has the disk as its upper layer.
+func (v *Volume) Layers(lower string) string {
+	return fmt.Sprintf("lowerdir=%s,upperdir=%s/%s,workdir=%[2]s/%[4]s,", lower, v.root.Name(), UpperDir, WorkDir) + OverlayOptions
 }
 
 // Close lets go of the file system.
@@ -38,12 +68,7 @@ func (v *Volume) control(what string, fn func(fd int) error) error {
 
 // Sync makes all that was written durable on the host's disk.
 func (v *Volume) Sync() error {
-	return v.control("syncing", func(fd int) error {
-		if err := failpoint.Hit("sync"); err != nil {
-			return err
-		}
-		return unix.Syncfs(fd)
-	})
+	return v.control("syncing", unix.Syncfs)
 }
 
 // FIFREEZE and FITHAW, from linux/fs.h.
@@ -94,5 +119,5 @@ func (v *Volume) Broken() bool {
 func (v *Volume) Unflushed() int64 {
 	text, _ := os.ReadFile("/sys/fs/ext4/" + v.name + "/delayed_allocation_blocks")
 	blocks, _ := strconv.ParseInt(strings.TrimSpace(string(text)), 10, 64)
-	return blocks * blockSize
+	return blocks * BlockSize
 }
