@@ -11,6 +11,7 @@ import (
 	"github.com/torpor-sandbox/torpor/internal/cli"
 	"github.com/torpor-sandbox/torpor/internal/engine/firecracker/release"
 	"github.com/torpor-sandbox/torpor/internal/local"
+	"github.com/torpor-sandbox/torpor/internal/server"
 )
 
 const envFirecrackerMirror = "TORPOR_FIRECRACKER_MIRROR"
@@ -28,18 +29,28 @@ func engineCommand() *cobra.Command {
 
 func engineInstallCommand() *cobra.Command {
 	var cache, mirror string
+	var update bool
 	cmd := &cobra.Command{
-		Use:   "install firecracker",
-		Short: "Install Firecracker " + release.Pinned + " and its jailer",
+		Use:   "install firecracker|kernel",
+		Short: "Install Firecracker " + release.Pinned + " and its jailer, or the microVMs' kernel",
 		Long: "Download the official release of Firecracker " + release.Pinned + ", check it against the checksum published beside it,\n" +
 			"and install it in the cache directory, where a server finds it at its next start.\n\n" +
-			"A mirror holds the release's archive and checksum file under URL/" + release.Pinned + "/, and is trusted for both.",
+			"A mirror holds the release's archive and checksum file under URL/" + release.Pinned + "/, and is trusted for both.\n\n" +
+			"A server gets Debian's cloud kernel by itself when it first needs one. \"install kernel\" gets it ahead, and with\n" +
+			"--update gets the latest, which sandboxes that boot after the server's next start will run.",
 		Example:   "  sudo torpor engine install firecracker",
-		ValidArgs: []string{"firecracker"},
+		ValidArgs: []string{"firecracker", "kernel"},
 		Args:      func(_ *cobra.Command, args []string) error { return installable(args) },
-		RunE: func(cmd *cobra.Command, _ []string) error {
+		RunE: func(cmd *cobra.Command, args []string) error {
 			ctx, stop := untilInterrupted(cmd)
 			defer stop()
+			if args[0] == "kernel" {
+				pack, err := server.InstallKernel(ctx, server.Config{Cache: cache, Out: cmd.ErrOrStderr()}, update)
+				if err != nil {
+					return err
+				}
+				return cli.Print(cmd, map[string]any{"kernel": pack}, func() { fmt.Fprintf(cmd.OutOrStdout(), "The kernel is in %s.\n", pack) })
+			}
 			installed, err := release.Installer{
 				CacheDir: cache,
 				Mirror:   cmp.Or(mirror, strings.TrimSpace(os.Getenv(envFirecrackerMirror)), release.Official),
@@ -61,6 +72,7 @@ func engineInstallCommand() *cobra.Command {
 		},
 	}
 	cmd.Flags().StringVar(&cache, "cache", local.DefaultCache, "the server's cache `directory`")
+	cmd.Flags().BoolVar(&update, "update", false, "get the kernel again even if the cache has one")
 	cmd.Flags().StringVar(&mirror, "mirror", "", "`URL` to download from in place of Firecracker's releases on GitHub (or "+envFirecrackerMirror+")")
 	return cmd
 }
@@ -70,12 +82,12 @@ func installable(args []string) error {
 		return fmt.Errorf("name one engine, as in: %s", release.InstallCommand)
 	}
 	switch args[0] {
-	case "firecracker":
+	case "firecracker", "kernel":
 		return nil
 	case "gvisor":
 		return fmt.Errorf("%s is built in and needs no installing", args[0])
 	case "qemu":
 		return fmt.Errorf("%s comes from your distribution; on Debian and Ubuntu, run: sudo apt install qemu-system-x86", args[0])
 	}
-	return fmt.Errorf("there is no engine %q; the one that can be installed is firecracker", args[0])
+	return fmt.Errorf("there is no engine %q; what can be installed is firecracker, or kernel", args[0])
 }

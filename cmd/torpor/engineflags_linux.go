@@ -1,12 +1,17 @@
 package main
 
 import (
+	"time"
+
 	"github.com/spf13/pflag"
 
 	"github.com/torpor-sandbox/torpor/internal/server"
 )
 
 func engineFlags(flags *pflag.FlagSet, cfg *server.EngineConfig) {
-	flags.StringVar(&cfg.Name, "engine", "auto", "engine of new sandboxes: auto or gvisor")
+	flags.StringVar(&cfg.Name, "engine", "auto", "engine of new sandboxes: auto, firecracker, gvisor or qemu")
+	flags.StringVar(&cfg.Kernel, "kernel", "", "ELF `file` of the kernel that microVMs boot (default: Debian's cloud kernel)")
+	flags.StringVar(&cfg.KernelModules, "kernel-modules", "", "`directory` of that kernel's modules, such as /lib/modules/VERSION")
+	flags.DurationVar(&cfg.ProbeLimit, "probe-limit", 6*time.Second, "how long a trial guest may take to boot before /dev/kvm counts as unusable")
 	flags.StringVar(&cfg.Build, "engine-build", "", "`directory` to use in place of the built-in gVisor and agent")
 }

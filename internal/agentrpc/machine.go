@@ -13,7 +13,7 @@ var (
 	// Squeeze makes the disk look full, or undoes that.
 	Squeeze = Op[SqueezeArgs, None]{name: "squeeze"}
 	// Disk describes the disk.
-	Disk = Op[None, DiskState]{name: "disk"}
+	Disk = Op[DiskArgs, DiskState]{name: "disk"}
 )
 
 // QuiesceArgs say how much is to stand still.
@@ -34,6 +34,12 @@ type WakeArgs struct {
 // SqueezeArgs turn a squeeze on or off.
 type SqueezeArgs struct {
 	On bool `json:"on"`
+}
+
+// DiskArgs say how closely to look.
+type DiskArgs struct {
+	// Touch writes to the disk to learn whether it is broken, and so waits out a Quiesce.
+	Touch bool `json:"touch,omitempty"`
 }
 
 // DiskState is the guest's view of its disk.

@@ -101,8 +101,26 @@ func prepare(image *os.File) error {
 			return fmt.Errorf("disk %s is damaged: %s", image.Name(), bytes.TrimSpace(out))
 		}
 	}
-	// With real blocks under the journal, a full host fails a guest's write
-	// with ENOSPC instead of making its whole file system read-only.
+	return reserveJournal(image, sb)
+}
+
+// Reserve is Prepare for a disk that must stay as its checkpoint knows it.
+func Reserve(path string) error {
+	image, err := lock(path)
+	if err != nil {
+		return err
+	}
+	defer image.Close()
+	sb, err := readSuperblock(image)
+	if err != nil {
+		return err
+	}
+	return reserveJournal(image, sb)
+}
+
+// reserveJournal puts real blocks under the journal. Then a full host fails a
+// guest's write with ENOSPC instead of making its whole file system read-only.
+func reserveJournal(image *os.File, sb *superblock) error {
 	offset, length := sb.journal()
 	if size, err := image.Seek(0, io.SeekEnd); err != nil || offset < 0 || offset > size-length {
 		return err // A guest's kernel may have written anything there.

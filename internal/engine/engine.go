@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"io/fs"
 
 	"github.com/torpor-sandbox/torpor/internal/cgroup"
 )
@@ -14,6 +15,9 @@ type Spec struct {
 	// Dir is an empty directory for the engine's own use. It outlives a killed
 	// server, and not the guest.
 	Dir string
+	// Scratch is like Dir, but on the checkpoints' file system. Only an engine
+	// with OwnKernel gets one.
+	Scratch string
 	// Build is the directory of the engine's programs and the agent.
 	Build string
 	// Image and Disk are the template's read-only image and the sandbox's own.
@@ -21,14 +25,18 @@ type Spec struct {
 	// Netns is the path of the network namespace to run in.
 	Netns string
 	// Cgroup holds every process of the guest. Removing it ends the guest.
-	Cgroup    cgroup.Group
-	MemoryMiB int
+	Cgroup          cgroup.Group
+	VCPU, MemoryMiB int
+	// Bare asks for a root that is the image and the disk, with nothing of the engine's.
+	Bare bool
 }
 
 // Checkpoint describes the memory that an engine has saved.
 type Checkpoint struct {
 	// Files are the names that it wrote. None is ever written again.
 	Files []string
+	// Mapped are further names, of sparse files that a restore maps and does not read.
+	Mapped []string
 	// Config is what the same build needs besides them to restore.
 	Config json.RawMessage
 }
@@ -36,10 +44,17 @@ type Checkpoint struct {
 // ErrGone means that the guest had ended before a call could affect it.
 var ErrGone = errors.New("the guest is not running")
 
+// ErrUnloadable means that the engine refused a checkpoint, and would do so again.
+var ErrUnloadable = errors.New("the checkpoint did not load")
+
 // Engine starts guests. After an error the caller removes the cgroup.
 type Engine interface {
 	// Name is how users ask for the engine.
 	Name() string
+	Features() Features
+	// Build returns the programs that new guests run on, for Spec.Build. It may
+	// put files into the empty directory dir, which lasts while they are read.
+	Build(ctx context.Context, dir string) (fs.FS, error)
 	// Boot starts a guest from its disk. Its agent answers soon after.
 	Boot(ctx context.Context, spec Spec) (Guest, error)
 	// Restore starts a guest from the checkpoint in dir.
@@ -54,6 +69,28 @@ type Engine interface {
 	Close() error
 }
 
+// Layered is an Engine whose checkpoints may be a base and changes to it.
+type Layered interface {
+	// Flat reports whether Restore takes a checkpoint as it is.
+	Flat(config json.RawMessage) bool
+	// Flatten merges the checkpoint in dir into new files there, unsynced.
+	Flatten(ctx context.Context, dir string, config json.RawMessage) (Checkpoint, error)
+}
+
+// Incremental is a Guest whose checkpoints build on its earlier ones.
+type Incremental interface {
+	// Prepare does, while the guest runs, what would slow the next checkpoint.
+	Prepare(ctx context.Context) error
+	// Distrust says that the latest checkpoint's files may not have been stored.
+	Distrust()
+}
+
+// Console is a Guest that can tell why it ended.
+type Console interface {
+	// LastWords is "", or a clause to add to an error.
+	LastWords() string
+}
+
 // Guest is one run of a sandbox. Its methods are not called concurrently,
 // except for Done and Disk.
 type Guest interface {
@@ -64,7 +101,7 @@ type Guest interface {
 	// Checkpoint writes the memory of a frozen guest into dir, unsynced. The
 	// guest stays frozen, and whole even if this fails.
 	Checkpoint(ctx context.Context, dir string) (Checkpoint, error)
-	// Disk controls the guest's disk.
+	// Disk controls the guest's disk. It is nil with OwnKernel.
 	Disk() Disk
 	// Netns is the path of the guest's network namespace.
 	Netns() string

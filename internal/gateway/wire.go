@@ -15,6 +15,8 @@ import (
 	"github.com/google/nftables/expr"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/torpor-sandbox/torpor/internal/netns"
 )
 
 // A running guest outlives the server that wired it, so a later release must
@@ -106,8 +108,8 @@ func wireTap() error {
 	}
 	if err := errors.Join(
 		netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: loIndex}}),
-		netlink.LinkSetHardwareAddr(&netlink.Device{LinkAttrs: *tap}, GatewayMAC),
-		netlink.LinkSetUp(&netlink.Device{LinkAttrs: *tap}),
+		netlink.LinkSetHardwareAddr(tap, GatewayMAC),
+		netlink.LinkSetUp(tap),
 		netlink.NeighAdd(neighbour(tap.Index, GuestAddr, GuestMAC)),
 		netlink.RouteAdd(&netlink.Route{Table: unix.RT_TABLE_LOCAL, LinkIndex: tap.Index, Dst: ipNet(GuestAddr, 32), Scope: netlink.SCOPE_LINK}),
 		netlink.RouteAdd(local(everywhere)),
@@ -118,27 +120,18 @@ func wireTap() error {
 	return divert(tap.Index)
 }
 
-// makeTap makes a tap that has no owner, so that the monitor can attach under
-// whatever user it is given. The netlink library would always set one.
-func makeTap() (*netlink.LinkAttrs, error) {
-	fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC, 0)
+// makeTap makes a tap to which only the namespace's own user can attach.
+func makeTap() (*netlink.Tuntap, error) {
+	user, err := netns.User()
 	if err != nil {
 		return nil, err
 	}
-	defer unix.Close(fd)
-	request, err := unix.NewIfreq(TapName)
-	if err != nil {
-		return nil, err
+	tap := &netlink.Tuntap{
+		LinkAttrs: netlink.NewLinkAttrs(), Mode: netlink.TUNTAP_MODE_TAP, Flags: netlink.TUNTAP_NO_PI | netlink.TUNTAP_VNET_HDR,
+		Owner: uint32(user), Group: uint32(user),
 	}
-	request.SetUint16(unix.IFF_TAP | unix.IFF_NO_PI | unix.IFF_VNET_HDR)
-	if err := errors.Join(unix.IoctlIfreq(fd, unix.TUNSETIFF, request), unix.IoctlSetInt(fd, unix.TUNSETPERSIST, 1)); err != nil {
-		return nil, err
-	}
-	link, err := netlink.LinkByName(TapName)
-	if err != nil {
-		return nil, err
-	}
-	return link.Attrs(), nil
+	tap.Name = TapName
+	return tap, netlink.LinkAdd(tap)
 }
 
 func tune() error {

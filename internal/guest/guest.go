@@ -17,10 +17,12 @@ import (
 
 	"github.com/torpor-sandbox/torpor/internal/agentrpc"
 	"github.com/torpor-sandbox/torpor/internal/fault"
+	"github.com/torpor-sandbox/torpor/internal/guest/machine"
 )
 
 // Run serves the host, which calls from the gateway's address, until the guest ends.
-func Run(gateway netip.Addr) error {
+// system is nil unless the guest has a kernel of its own.
+func Run(gateway netip.Addr, system *machine.Machine) error {
 	unix.Umask(0o022)
 	// Commands inherit this, which would otherwise follow the host's settings.
 	var files unix.Rlimit
@@ -40,6 +42,10 @@ func Run(gateway netip.Addr) error {
 	a := &agent{gateway: gateway, holds: map[string]hold{}, processes: newTable()}
 	go a.processes.reap()
 	server := a.routes()
+	if system != nil {
+		a.processes.ownKernel = true
+		system.Serve(server, &a.processes.forkMu)
+	}
 	for {
 		conn, err := listener.AcceptTCP()
 		if err != nil {

@@ -43,7 +43,13 @@ func (t *table) supervise(p *process, outputs map[agentrpc.Stream]*os.File, time
 	drained.Wait()
 	p.closeInput()
 
-	exit := agentrpc.Exit{Code: status.ExitStatus(), At: time.Now(), TimedOut: timedOut, OOMKilled: p.oomKilled.Load()}
+	oomKilled := p.oomKilled.Load() || (t.ownKernel && p.tree.oomKilled())
+	if oomKilled && t.ownKernel && commandsTree.wedged() {
+		// The host boots the sandbox again from its disk.
+		unix.Sync()
+		_ = unix.Reboot(unix.LINUX_REBOOT_CMD_RESTART)
+	}
+	exit := agentrpc.Exit{Code: status.ExitStatus(), At: time.Now(), TimedOut: timedOut, OOMKilled: oomKilled}
 	if timedOut {
 		exit.Code = 124
 	} else if status.Signaled() {

@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/signal"
 	"slices"
+	"strconv"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -31,6 +32,9 @@ const (
 
 // table is every command that runs or is remembered.
 type table struct {
+	// ownKernel is set, before any command, if the guest must limit its own memory.
+	ownKernel bool
+
 	// forkMu is held from a fork until its child is in running, and while
 	// reaping, so that no exit is missed.
 	forkMu  sync.Mutex
@@ -56,7 +60,26 @@ func (t *table) limit(maxTasks int) error {
 	if err := commandsTree.create(maxTasks + spareTasks); err != nil {
 		return err
 	}
+	if t.ownKernel {
+		shareMachine()
+	}
 	return commandsTree.set("cgroup.subtree_control", "+pids")
+}
+
+// agentReserve is the memory that commands leave to the agent and its kernel.
+const agentReserve = 24 << 20
+
+// shareMachine keeps a command that takes all the memory or CPU from starving the
+// agent or the other commands. A kernel without those controllers does without.
+func shareMachine() {
+	for _, controller := range []string{"+memory", "+cpu"} {
+		_ = tree("/sys/fs/cgroup").set("cgroup.subtree_control", controller)
+		_ = commandsTree.set("cgroup.subtree_control", controller)
+	}
+	var info unix.Sysinfo_t
+	if commandsTree.unlimited() && unix.Sysinfo(&info) == nil {
+		_ = commandsTree.set("memory.max", strconv.FormatUint(info.Freeram*uint64(info.Unit)-agentReserve, 10))
+	}
 }
 
 func (t *table) setDefaults(env map[string]string) {

@@ -1,6 +1,7 @@
 package guest
 
 import (
+	"fmt"
 	"os"
 	"strconv"
 	"strings"
@@ -41,6 +42,30 @@ func (t tree) pids() []int {
 		}
 	}
 	return pids
+}
+
+func (t tree) unlimited() bool {
+	text, _ := os.ReadFile(string(t) + "/memory.max")
+	return string(text) == "max\n"
+}
+
+// oomKilled reports whether the guest's kernel has killed in the tree for memory.
+func (t tree) oomKilled() bool {
+	text, _ := os.ReadFile(string(t) + "/memory.events")
+	_, count, ok := strings.Cut(string(text), "\noom_kill ")
+	return ok && !strings.HasPrefix(count, "0")
+}
+
+// wedged reports whether files in memory, which no kill frees, have left the tree
+// too little for a command to start.
+func (t tree) wedged() bool {
+	var limit, files int64
+	text, _ := os.ReadFile(string(t) + "/memory.max")
+	_, err := fmt.Sscan(string(text), &limit)
+	text, _ = os.ReadFile(string(t) + "/memory.stat")
+	_, rest, _ := strings.Cut(string(text), "\nshmem ")
+	_, _ = fmt.Sscan(rest, &files)
+	return err == nil && limit-files < 8<<20
 }
 
 func (t tree) kill() {

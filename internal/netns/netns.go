@@ -80,6 +80,21 @@ func (ns *NS) enter() error {
 // Path names the namespace for another process, until Close.
 func (ns *NS) Path() string { return ns.path }
 
+const (
+	// FirstUser begins the range of User's ids, far above those of accounts.
+	FirstUser = 1_900_000_000
+	// firstNumber is the lowest that Linux gives a namespace.
+	firstNumber = 0xF000_0000
+)
+
+// User returns a user and group id for whatever runs in the calling thread's
+// namespace. No two live namespaces on a host share one, whoever made them.
+func User() (int, error) {
+	var st unix.Stat_t
+	err := unix.Stat(threadNS, &st)
+	return FirstUser + int((st.Ino-firstNumber)%(1<<27)), err
+}
+
 // Close lets go of the namespace. A second call does nothing.
 func (ns *NS) Close() error {
 	if err := ns.file.Close(); !errors.Is(err, os.ErrClosed) {

@@ -24,7 +24,8 @@ func (n *Node) adoptAll(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	for _, entry := range entries {
+	live, _ := os.ReadDir(n.path(liveDir))
+	for _, entry := range append(entries, live...) {
 		if !slices.Contains(names, entry.Name()) {
 			names = append(names, entry.Name())
 		}
@@ -54,6 +55,7 @@ func (n *Node) adopt(ctx context.Context, name string) error {
 	if err != nil {
 		return err
 	}
+	inst.features = e.Features()
 	inst.guest, err = e.Adopt(ctx, inst.spec)
 	switch {
 	case errors.Is(err, engine.ErrGone):
@@ -89,7 +91,8 @@ func (n *Node) adopt(ctx context.Context, name string) error {
 	n.track(inst)
 	n.attach(sb, inst)
 	_ = errors.Join(inst.limit(false, false), sb.dropMemory())
-	inst.frozen = files(inst.spec.Dir).has(frozenMark) && !answers(ctx, inst, 3*time.Second)
+	// A machine may be stopped at any of several depths, and a thaw mends them all.
+	inst.frozen = files(inst.spec.Dir).has(frozenMark) && (inst.features.OwnKernel || !answers(ctx, inst, 3*time.Second))
 	if inst.frozen {
 		if err := inst.thaw(ctx); err != nil {
 			n.halt(sb)
@@ -99,7 +102,7 @@ func (n *Node) adopt(ctx context.Context, name string) error {
 	_ = os.Remove(inst.path(frozenMark))
 	greetCtx, cancel := context.WithTimeout(ctx, 10*time.Second)
 	defer cancel()
-	if sb.greet(greetCtx, inst) != nil {
+	if inst.wake(greetCtx, false) != nil || sb.greet(greetCtx, inst) != nil {
 		sb.update(func() { sb.staleHolds = true })
 	}
 	sb.open()

@@ -1,6 +1,7 @@
 package node
 
 import (
+	"context"
 	"crypto/sha256"
 	"encoding/hex"
 	"errors"
@@ -11,6 +12,7 @@ import (
 	"path/filepath"
 
 	"github.com/torpor-sandbox/torpor/internal/durable"
+	"github.com/torpor-sandbox/torpor/internal/sparse"
 )
 
 // hashBuild names a build by its content.
@@ -36,6 +38,55 @@ func hashBuild(build fs.FS) (string, error) {
 func (n *Node) soundBuild(hash string) bool {
 	actual, err := hashBuild(os.DirFS(n.path(buildsDir, hash)))
 	return err == nil && actual == hash
+}
+
+// usableBuild is soundBuild, but reads each build only once.
+func (n *Node) usableBuild(hash string) bool {
+	_, known := n.soundBuilds.Load(hash)
+	if known = (known && files(n.path(buildsDir)).has(hash)) || n.soundBuild(hash); known {
+		n.soundBuilds.Store(hash, true)
+	}
+	return known
+}
+
+// A build is the programs on which an engine's new guests run.
+type build struct {
+	// turn guards hash, which is empty until the build is installed.
+	turn chan struct{}
+	hash string
+}
+
+// buildOf returns the hash of an engine's build, which it installs on first use.
+func (n *Node) buildOf(ctx context.Context, name string) (string, error) {
+	e, err := n.engine(name)
+	if err != nil {
+		return "", err
+	}
+	b := n.builds[name]
+	select {
+	case b.turn <- struct{}{}:
+		defer func() { <-b.turn }()
+	case <-ctx.Done():
+		return "", context.Cause(ctx)
+	}
+	if b.hash != "" {
+		return b.hash, nil
+	}
+	work, err := n.newWork()
+	if err != nil {
+		return "", err
+	}
+	defer work.remove()
+	programs, err := e.Build(ctx, string(work))
+	if err != nil {
+		return "", err
+	}
+	hash, err := n.installBuild(programs)
+	if err == nil {
+		b.hash = hash
+		n.soundBuilds.Store(hash, true)
+	}
+	return b.hash, err
 }
 
 // installBuild unpacks a build, unless it is already here, and returns its hash.
@@ -86,7 +137,8 @@ func (n *Node) AddImage(path, digest string) error {
 		return err
 	}
 	defer f.Close()
-	return durable.WriteFrom(to, f, 0o400)
+	// A file that grew bit by bit would make XFS set aside as much again for a while.
+	return durable.Write(to, 0o444, func(dst *os.File) error { return sparse.Clone(dst, f) })
 }
 
 // bundleDirs lists the directory of every sandbox and snapshot.
@@ -105,13 +157,22 @@ func (n *Node) bundleDirs() ([]files, error) {
 }
 
 // Prune removes the builds and images that nothing needs, apart from the
-// installed build and the given image. Call it before any other operation. If a
-// record cannot be read, everything stays.
-func (n *Node) Prune(image string) error {
-	builds, images := []string{n.build}, []string{filepath.Base(n.imagePath(image))}
+// installed builds and those of the given shape. Call it before any other
+// operation. If a record cannot be read, everything stays.
+func (n *Node) Prune(ctx context.Context, keep Shape) error {
+	if _, err := n.buildOf(ctx, keep.Engine); err != nil {
+		return err
+	}
+	defer n.pruneBooted()
+	builds, images := []string{}, []string{filepath.Base(n.imagePath(keep.Image))}
+	for _, b := range n.builds {
+		if b.hash != "" {
+			builds = append(builds, b.hash)
+		}
+	}
 	haveBuilds, _ := os.ReadDir(n.path(buildsDir))
 	haveImages, _ := os.ReadDir(n.path(imagesDir))
-	if len(haveBuilds) <= 1 && len(haveImages) <= 1 {
+	if len(haveBuilds) <= len(builds) && len(haveImages) <= 1 {
 		return nil
 	}
 	for _, inst := range n.allInstances() {

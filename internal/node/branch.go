@@ -44,6 +44,10 @@ func (n *Node) Fork(ctx context.Context, source Ref, forks []Ref) ([]Resumed, er
 		return nil, n.explain("cannot fork the sandbox", err)
 	}
 	defer image.remove()
+	// Then every fork maps the same file.
+	if err := n.flatten(ctx, image, false); err != nil {
+		return nil, n.explain("cannot fork the sandbox", err)
+	}
 
 	resumed := make([]Resumed, len(forks))
 	group, failed := errgroup.WithContext(ctx)

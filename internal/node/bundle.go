@@ -29,11 +29,13 @@ const (
 	imagesDir    = "images"
 	// workDir holds what is not yet, or no longer, anyone's. A start empties it.
 	workDir = "work"
+	// liveDir holds each running machine's memory files.
+	liveDir = "live"
 	// garbageDir names the bundles of the store that may no longer be needed.
 	garbageDir = "garbage"
 )
 
-var directories = []string{sandboxesDir, snapshotsDir, buildsDir, imagesDir, workDir, garbageDir}
+var directories = []string{sandboxesDir, snapshotsDir, buildsDir, imagesDir, workDir, liveDir, bootedDir, garbageDir}
 
 // Owns reports whether a node would take an entry of that name in its directory
 // for its own, and might remove it.

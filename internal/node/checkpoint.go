@@ -10,6 +10,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 
 	"golang.org/x/sync/errgroup"
@@ -31,6 +32,8 @@ type memory struct {
 	Image       string          `json:"image"`
 	Config      json.RawMessage `json:"config"`
 	Files       []memoryPart    `json:"files"`
+	// Roots is as in instanceRecord.
+	Roots string `json:"roots,omitempty"`
 }
 
 type memoryPart struct {
@@ -38,11 +41,18 @@ type memoryPart struct {
 	Size int64  `json:"size"`
 	// CRC is the file's CRC-32C, which keeps up with the page cache.
 	CRC uint32 `json:"crc32c"`
+	// Sum, a diskSum, takes the place of CRC for a file that a restore maps.
+	// Modified is that file's time, in nanoseconds.
+	Sum      string `json:"sum,omitempty"`
+	Modified int64  `json:"modified,omitempty"`
 }
 
+// size is the bytes that a restore reads into memory.
 func (m memory) size() (total int64) {
 	for _, part := range m.Files {
-		total += part.Size
+		if part.Sum == "" {
+			total += part.Size
+		}
 	}
 	return total
 }
@@ -78,9 +88,14 @@ func (e errNoMemory) Error() string { return e.reason }
 
 func noMemory(format string, args ...any) error { return errNoMemory{fmt.Sprintf(format, args...)} }
 
-// soundMemory reads every byte of the checkpoint in dir. The error is an
-// errNoMemory unless the failure may pass.
+// soundMemory checks the checkpoint in dir, short of reading a mapped file that
+// nothing has touched. The error is an errNoMemory unless the failure may pass.
 func (n *Node) soundMemory(dir files) (memory, error) {
+	return n.checkMemory(dir, false, n.usableBuild)
+}
+
+// checkMemory is soundMemory, and with everyByte reads the mapped files too.
+func (n *Node) checkMemory(dir files, everyByte bool, usableBuild func(string) bool) (memory, error) {
 	m, err := dir.memory()
 	_, unreadable := errors.AsType[*fs.PathError](err)
 	switch {
@@ -92,11 +107,11 @@ func (n *Node) soundMemory(dir files) (memory, error) {
 		return m, noMemory("the checkpoint's %s is damaged", memoryFile)
 	case m.Format > format:
 		return m, noMemory("the checkpoint was made by a newer Torpor")
-	case m.Build != n.build && !n.soundBuild(m.Build):
+	case !usableBuild(m.Build):
 		return m, noMemory("the checkpoint needs engine build %s, which is missing or damaged", m.Build)
 	}
 	for _, want := range m.Files {
-		got, err := checksum(dir.path(want.Name))
+		got, err := n.sums.check(dir.path(want.Name), want, everyByte)
 		if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, unix.EIO) {
 			return m, err
 		}
@@ -119,17 +134,41 @@ func (n *Node) save(ctx context.Context, inst *instance, dir files) (engine.Chec
 	return saved, err
 }
 
+// prepare does, before a guest is frozen, what would lengthen the freeze.
+func (n *Node) prepare(ctx context.Context, inst *instance) {
+	if guest, ok := inst.incremental(); ok {
+		if err := guest.Prepare(ctx); err != nil {
+			n.log.Warn("merging a guest's earlier checkpoints; its next one is whole", "sandbox", inst.Sandbox, "error", err)
+			guest.Distrust()
+		}
+	}
+}
+
 // seal makes saved memory a checkpoint. With flush set it is also made durable,
 // and only after flush has done the same for the disk of that instant.
-func seal(dir files, inst *instance, saved engine.Checkpoint, flush func() error) error {
+func (n *Node) seal(dir files, inst *instance, saved engine.Checkpoint, flush func() error) error {
 	m := memory{
-		Format: format, Engine: inst.Shape.Engine, Build: inst.Build, CPUFeatures: cpuFeatures(),
-		Image: inst.Shape.Image, Config: saved.Config, Files: make([]memoryPart, len(saved.Files)),
+		Format: format, Engine: inst.Shape.Engine, Build: inst.Build, CPUFeatures: cpuFeatures(), Image: inst.Shape.Image, Roots: inst.Roots,
 	}
+	_, err := n.record(dir, m, saved, flush)
+	if guest, ok := inst.incremental(); ok && err != nil {
+		guest.Distrust()
+	}
+	return err
+}
+
+// record is seal for m's checkpoint with the files of saved.
+func (n *Node) record(dir files, m memory, saved engine.Checkpoint, flush func() error) (memory, error) {
+	names := slices.Concat(saved.Files, saved.Mapped)
+	m.Config, m.Files = saved.Config, make([]memoryPart, len(names))
 	var group errgroup.Group
-	for i, name := range saved.Files {
+	for i, name := range names {
+		sum := checksum
+		if i >= len(saved.Files) {
+			sum = n.sums.of
+		}
 		group.Go(func() (err error) {
-			m.Files[i], err = checksum(dir.path(name))
+			m.Files[i], err = sum(dir.path(name))
 			return err
 		})
 		if flush != nil {
@@ -140,17 +179,19 @@ func seal(dir files, inst *instance, saved engine.Checkpoint, flush func() error
 		group.Go(flush)
 	}
 	if err := group.Wait(); err != nil {
-		return err
+		return m, err
 	}
 	failpoint.Step("seal")
 	if flush != nil {
-		return durable.WriteJSON(dir.path(memoryFile), m)
+		return m, durable.WriteJSON(dir.path(memoryFile), m)
 	}
 	data, err := json.Marshal(m)
 	if err != nil {
-		return err
+		return m, err
 	}
-	return os.WriteFile(dir.path(memoryFile), data, 0o600)
+	// One that is there may be linked to another directory's.
+	_ = os.Remove(dir.path(memoryFile))
+	return m, os.WriteFile(dir.path(memoryFile), data, 0o600)
 }
 
 // spend durably retires the checkpoint. It comes before any change to the disk,

@@ -3,6 +3,8 @@ package node
 import (
 	"context"
 	"errors"
+	"fmt"
+	"time"
 
 	"github.com/torpor-sandbox/torpor/internal/agentrpc"
 	"github.com/torpor-sandbox/torpor/internal/disk"
@@ -90,6 +92,10 @@ func (c *Copy) boot(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	build, err := n.buildOf(ctx, shape.Engine)
+	if err != nil {
+		return err
+	}
 	release, err := n.admitGuest(shape, 0)
 	if err != nil {
 		return err
@@ -98,15 +104,39 @@ func (c *Copy) boot(ctx context.Context) error {
 	if err := c.dir.dropMemory(); err != nil {
 		return err
 	}
-	if c.inst, err = n.newInstance(instanceRecord{Shape: shape, Build: n.build}, c.dir); err != nil {
+	if c.inst, err = n.newInstance(instanceRecord{Shape: shape, Build: build}, c.dir); err != nil {
 		return err
 	}
+	c.inst.spec.Bare = true
 	return n.launch(ctx, c.inst,
 		func(ctx context.Context) (engine.Guest, error) { return e.Boot(ctx, c.inst.spec) },
 		func(ctx context.Context, agent agentrpc.Caller) error {
-			_, err := agentrpc.Hello.Call(ctx, agent, agentrpc.None{})
-			return err
+			if _, err := agentrpc.Hello.Call(ctx, agent, agentrpc.None{}); err != nil {
+				return err
+			}
+			return c.inst.wake(ctx, false)
 		})
+}
+
+// ErrNoAnswer is Probe's error for a guest that neither answered nor ended.
+var ErrNoAnswer = errors.New("none had answered")
+
+// Probe boots a throwaway guest, which has limit to answer.
+func (n *Node) Probe(ctx context.Context, shape Shape, limit time.Duration) error {
+	if _, err := n.buildOf(ctx, shape.Engine); err != nil {
+		return err
+	}
+	c, err := n.Blank(shape)
+	if err != nil {
+		return err
+	}
+	defer c.Discard()
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	if err = c.boot(ctx); errors.Is(ctx.Err(), context.DeadlineExceeded) || errors.Is(err, errSilent) {
+		return fmt.Errorf("%w after %v", ErrNoAnswer, min(limit, answerTimeout))
+	}
+	return err
 }
 
 // patientAgent waits out a slow call, like a large sync, while the agent answers others.
@@ -119,7 +149,7 @@ func (p patientAgent) Send(ctx context.Context, req *agentrpc.Request) (*agentrp
 			return resp, err
 		}
 		if waited > callLimit || !answers(ctx, p.inst, answerTimeout) {
-			return nil, fault.New(fault.ExecFailed, "the throwaway sandbox that held the files failed: %v", err)
+			return nil, fault.New(fault.ExecFailed, "the sandbox that held the files failed: %v", err)
 		}
 	}
 }

@@ -121,9 +121,9 @@ func (v *View) Check(ctx context.Context, shape Shape, wantMemory bool) (found [
 
 // checkMemory returns the damaged file of the checkpoint and what is wrong, if anything is.
 func (v *View) checkMemory() (file, reason string, err error) {
-	// A node whose own build is the checkpoint's does not hash that for each item.
+	// The build is checked once for all items, not here.
 	build, _ := v.Build()
-	m, err := (&Node{cfg: v.node.cfg, build: build.Hash}).soundMemory(v.dir)
+	m, err := v.node.checkMemory(v.dir, true, func(hash string) bool { return hash == build.Hash })
 	why, damaged := errors.AsType[errNoMemory](err)
 	if !damaged {
 		return "", "", err

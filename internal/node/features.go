@@ -1,8 +1,38 @@
 package node
 
+import (
+	"slices"
+	"strings"
+
+	"github.com/torpor-sandbox/torpor/internal/engine"
+	"github.com/torpor-sandbox/torpor/internal/fault"
+)
+
 // Check reports why this host cannot run a sandbox of that shape with the named
 // features, or nil if it can.
-func (n *Node) Check(shape Shape, _ []string) error {
-	_, err := n.engine(shape.Engine)
-	return err
+func (n *Node) Check(shape Shape, requires []string) error {
+	e, err := n.engine(shape.Engine)
+	if err != nil {
+		return err
+	}
+	features := e.Features()
+	if shape.VCPU > features.MaxVCPU {
+		return fault.New(fault.BadRequest, "the engine %s gives a sandbox at most %d vcpu; ask for fewer", shape.Engine, features.MaxVCPU)
+	}
+	for _, name := range requires {
+		if !slices.Contains(engine.AllOffers, name) {
+			return fault.New(fault.BadRequest, "there is no feature %.32q to require; there are %s", name, strings.Join(engine.AllOffers, ", "))
+		}
+		if slices.Contains(features.Offers, name) {
+			continue
+		}
+		var able []string
+		for _, other := range n.cfg.Engines {
+			if slices.Contains(other.Features().Offers, name) {
+				able = append(able, other.Name())
+			}
+		}
+		return fault.New(fault.BadRequest, "the engine %s does not offer %s; ask for the engine %s", shape.Engine, name, strings.Join(able, " or "))
+	}
+	return nil
 }

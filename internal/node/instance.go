@@ -20,6 +20,7 @@ import (
 	"github.com/torpor-sandbox/torpor/internal/agentrpc"
 	"github.com/torpor-sandbox/torpor/internal/engine"
 	"github.com/torpor-sandbox/torpor/internal/failpoint"
+	"github.com/torpor-sandbox/torpor/internal/fault"
 	"github.com/torpor-sandbox/torpor/internal/gateway"
 )
 
@@ -45,15 +46,18 @@ type instanceRecord struct {
 	Shape     Shape   `json:"shape"`
 	Build     string  `json:"build"`
 	Origin    Resumed `json:"origin"`
+	// Roots is the hash of the certificates that the guest was last given.
+	Roots string `json:"roots"`
 }
 
 // An instance is one run of a guest, with all that the host gave it.
 type instance struct {
 	instanceRecord
-	spec  engine.Spec
-	link  *gateway.Link
-	guest engine.Guest
-	agent *agentrpc.Client
+	features engine.Features
+	spec     engine.Spec
+	link     *gateway.Link
+	guest    engine.Guest
+	agent    *agentrpc.Client
 	// frozen is guarded by the sandbox's op lock.
 	frozen bool
 
@@ -67,7 +71,8 @@ type instance struct {
 func (n *Node) specOf(name string, r instanceRecord, dir files) engine.Spec {
 	return engine.Spec{
 		Dir: filepath.Join(n.runDir, name), Cgroup: n.cgroup.Child(name), Build: n.path(buildsDir, r.Build),
-		Image: n.imagePath(r.Shape.Image), Disk: dir.path(diskFile), MemoryMiB: r.Shape.MemoryMiB,
+		Image: n.imagePath(r.Shape.Image), Disk: dir.path(diskFile), VCPU: r.Shape.VCPU, MemoryMiB: r.Shape.MemoryMiB,
+		Scratch: n.path(liveDir, name),
 	}
 }
 
@@ -80,8 +85,12 @@ func inode(path string) uint64 {
 // newInstance readies the host for a guest on the disk in dir. After an error
 // there is nothing to destroy.
 func (n *Node) newInstance(r instanceRecord, dir files) (_ *instance, err error) {
+	e, err := n.engine(r.Shape.Engine)
+	if err != nil {
+		return nil, err
+	}
 	r.BootID, r.DiskInode = n.bootID, inode(dir.path(diskFile))
-	inst := &instance{instanceRecord: r, spec: n.specOf(strings.ToLower(rand.Text()[:12]), r, dir)}
+	inst := &instance{instanceRecord: r, features: e.Features(), spec: n.specOf(strings.ToLower(rand.Text()[:12]), r, dir)}
 	defer func() {
 		if err != nil {
 			n.destroy(inst)
@@ -89,6 +98,11 @@ func (n *Node) newInstance(r instanceRecord, dir files) (_ *instance, err error)
 	}()
 	if err := os.Mkdir(inst.spec.Dir, 0o700); err != nil {
 		return nil, err
+	}
+	if inst.features.OwnKernel {
+		if err := os.Mkdir(inst.spec.Scratch, 0o700); err != nil {
+			return nil, err
+		}
 	}
 	if err := errors.Join(inst.writeRecord(), inst.spec.Cgroup.Create()); err != nil {
 		return nil, err
@@ -98,7 +112,7 @@ func (n *Node) newInstance(r instanceRecord, dir files) (_ *instance, err error)
 	if err := inst.spec.Cgroup.LimitTasks(6*maxTasks(r.Shape) + 1024); err != nil {
 		return nil, err
 	}
-	if inst.link, err = n.takeLink(); err != nil {
+	if inst.link, err = n.takeLink(inst.features.OwnKernel); err != nil {
 		return nil, fmt.Errorf("making the sandbox's network: %w", err)
 	}
 	inst.spec.Netns = inst.link.Path()
@@ -122,16 +136,18 @@ func (inst *instance) writeRecord() error {
 }
 
 // memoryLimit is what a guest may use, its engine included.
-func (inst *instance) memoryLimit() int64 { return int64(inst.Shape.MemoryMiB+engineMiB) << 20 }
+func (inst *instance) memoryLimit() int64 {
+	size := inst.Shape.MemoryMiB
+	if inst.features.OwnKernel {
+		size = engine.MachineMiB(size) + size/128 // The last is for the host's page tables.
+	}
+	return int64(size+inst.features.OverheadMiB) << 20
+}
 
-const (
-	// engineMiB is allowed to a guest's kernel and agent on top of its size.
-	engineMiB = 48
-	// headroomMiB lies between the limit that the node enforces and the cgroup's.
-	// A guest that reaches the latter is killed whole, so this is room to kill
-	// the offender first.
-	headroomMiB = 768
-)
+// headroomMiB lies between the limit that the node enforces and the cgroup's. A
+// guest that reaches the latter is killed whole, so this is room to kill the
+// offender first.
+const headroomMiB = 768
 
 // limit sets the cgroup's limits: wider while the engine works for us.
 func (inst *instance) limit(moreCPU, moreMemory bool) error {
@@ -172,7 +188,10 @@ func (n *Node) launch(ctx context.Context, inst *instance, start func(context.Co
 	}
 	failpoint.Step("launched")
 	n.track(inst)
-	return greet(ctx, inst)
+	if err = greet(ctx, inst); err != nil && fault.CodeOf(err) == "" {
+		err = fmt.Errorf("%w%s", err, inst.lastWords())
+	}
+	return err
 }
 
 // boot starts the guest from its disk.
@@ -183,10 +202,21 @@ func (n *Node) boot(ctx context.Context, inst *instance) error {
 	}
 	return n.launch(ctx, inst,
 		func(ctx context.Context) (engine.Guest, error) { return e.Boot(ctx, inst.spec) },
-		func(ctx context.Context, agent agentrpc.Caller) error {
-			_, _, err := agentrpc.Setup.Exchange(ctx, agent, agentrpc.SetupArgs{MaxTasks: maxTasks(inst.Shape)}, n.roots)
-			return err
+		func(ctx context.Context, _ agentrpc.Caller) error {
+			if err := inst.wake(ctx, false); err != nil {
+				return err
+			}
+			return n.setUp(ctx, inst)
 		})
+}
+
+// setUp gives a guest its limits and the certificates that it is to trust.
+func (n *Node) setUp(ctx context.Context, inst *instance) error {
+	_, _, err := agentrpc.Setup.Exchange(ctx, inst, agentrpc.SetupArgs{MaxTasks: maxTasks(inst.Shape)}, n.roots)
+	if err == nil {
+		inst.Roots = n.rootsSum
+	}
+	return err
 }
 
 // track begins to watch over an instance whose guest has started.
@@ -194,6 +224,10 @@ func (n *Node) track(inst *instance) {
 	inst.agent = agentrpc.NewClient(func(ctx context.Context) (net.Conn, error) {
 		return inst.link.Dial(ctx, agentrpc.Port)
 	})
+	if inst.features.OwnKernel {
+		inst.guest = &machine{Guest: inst.guest, inst: inst}
+		inst.agent = agentrpc.NewClient(inst.dialMachine)
+	}
 	for _, pid := range inst.spec.Cgroup.PIDs() {
 		// If the whole host runs out of memory, a guest goes before the server.
 		_ = os.WriteFile("/proc/"+strconv.Itoa(pid)+"/oom_score_adj", []byte("500"), 0)
@@ -293,7 +327,7 @@ func (n *Node) destroy(inst *instance) {
 	if inst.link != nil {
 		err = errors.Join(err, inst.link.Close())
 	}
-	if err = errors.Join(err, os.RemoveAll(inst.spec.Dir)); err != nil {
+	if err = errors.Join(err, os.RemoveAll(inst.spec.Scratch), os.RemoveAll(inst.spec.Dir)); err != nil {
 		n.log.Error("cleaning up after a guest", "sandbox", inst.Sandbox, "error", err)
 	}
 }

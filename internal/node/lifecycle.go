@@ -101,12 +101,14 @@ func (n *Node) Pause(ctx context.Context, ref Ref, opts PauseOptions) error {
 	}
 	if opts.ToDisk || n.cfg.Frozen <= 0 {
 		n.halt(sb)
+		n.flattenLater(sb)
 	} else if sb.sleep == nil {
 		var timer *time.Timer
 		timer = time.AfterFunc(n.cfg.Frozen, func() {
 			defer sb.lock()()
 			if sb.sleep == timer {
 				n.halt(sb)
+				n.flattenLater(sb)
 			}
 		})
 		sb.sleep = timer
@@ -121,6 +123,7 @@ func (n *Node) pause(ctx context.Context, sb *sandbox) (err error) {
 		return err
 	}
 	defer release()
+	n.prepare(ctx, inst)
 	sb.awaitBriefCommands()
 	sb.shut(true)
 	// The resets come first, so that the checkpoint holds them. A connection that
@@ -148,7 +151,7 @@ func (n *Node) pause(ctx context.Context, sb *sandbox) (err error) {
 	if err != nil {
 		return err
 	}
-	return seal(sb.files, inst, saved, func() error {
+	return n.seal(sb.files, inst, saved, func() error {
 		return errors.Join(inst.guest.Disk().Sync(), sb.syncFiles(namesFile))
 	})
 }

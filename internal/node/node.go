@@ -5,13 +5,15 @@ package node
 
 import (
 	"context"
+	"crypto/sha256"
 	"errors"
 	"fmt"
-	"io/fs"
 	"log/slog"
+	"maps"
 	"os"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -30,10 +32,9 @@ import (
 
 // Config describes a node. The caller has locked Dir.
 type Config struct {
-	Dir     string
+	Dir string
+	// Engines' builds are installed when first needed; that of the first at once.
 	Engines []engine.Engine
-	// Build holds the engines' programs and the agent.
-	Build   fs.FS
 	Gateway *gateway.Gateway
 	// Store takes what sinks. Only a node that never sinks may have none.
 	Store *store.Store
@@ -84,19 +85,22 @@ type Node struct {
 	cfg     Config
 	log     *slog.Logger
 	engines map[string]engine.Engine
-	// build is the hash of the installed build.
-	build string
+	builds  map[string]*build
+	// soundBuilds has the hash of each build that has been read and found whole.
+	soundBuilds sync.Map
+	sums        sums
 	// runDir holds what describes running guests and means nothing after a reboot.
 	runDir   string
 	cgroup   cgroup.Group
 	bootID   string
 	roots    []byte
+	rootsSum string
 	reflinks bool
 	events   chan Event
 	// starts bounds the guests that start at once, so that a burst queues
 	// instead of making every start slow.
 	starts chan struct{}
-	links  chan *gateway.Link
+	links  chan spareLink
 	pool   pool
 	room   room
 
@@ -107,6 +111,7 @@ type Node struct {
 	mu        sync.Mutex
 	sandboxes map[string]*sandbox
 	snapshots map[string]*bundle
+	booted    map[string]*bundle
 	instances map[*instance]struct{}
 }
 
@@ -114,14 +119,16 @@ type Node struct {
 func Open(ctx context.Context, cfg Config) (*Node, error) {
 	n := &Node{
 		cfg: cfg, log: cfg.Logger, engines: map[string]engine.Engine{},
-		bootID: hostinfo.BootID(), roots: hostinfo.TrustedRoots(),
-		events: make(chan Event, 1024), starts: make(chan struct{}, max(2*runtime.NumCPU(), 12)), links: make(chan *gateway.Link, spareLinks),
+		bootID: hostinfo.BootID(), roots: slices.Concat(hostinfo.TrustedRoots(), []byte("\n"), cfg.Gateway.RootPEM()),
+		builds: map[string]*build{}, booted: map[string]*bundle{},
+		events: make(chan Event, 1024), starts: make(chan struct{}, max(2*runtime.NumCPU(), 12)), links: make(chan spareLink, spareLinks),
 		sandboxes: map[string]*sandbox{}, snapshots: map[string]*bundle{}, instances: map[*instance]struct{}{},
 	}
 	n.pool.nudge = make(chan struct{}, 1)
 	for _, e := range cfg.Engines {
-		n.engines[e.Name()] = e
+		n.engines[e.Name()], n.builds[e.Name()] = e, &build{turn: make(chan struct{}, 1)}
 	}
+	n.rootsSum = fmt.Sprintf("%.16x", sha256.Sum256(n.roots))
 	for _, name := range directories {
 		if err := durable.MkdirAll(n.path(name)); err != nil {
 			return nil, err
@@ -146,7 +153,7 @@ func Open(ctx context.Context, cfg Config) (*Node, error) {
 		return nil, err
 	}
 	n.reflinks = sparse.CanReflink(n.path(workDir))
-	if n.build, err = n.installBuild(cfg.Build); err != nil {
+	if _, err := n.buildOf(ctx, cfg.Engines[0].Name()); err != nil {
 		return nil, fmt.Errorf("unpacking the engine: %w", err)
 	}
 	n.openRoom()
@@ -200,11 +207,9 @@ func (n *Node) engine(name string) (engine.Engine, error) {
 	if e, ok := n.engines[name]; ok {
 		return e, nil
 	}
-	return nil, fault.New(fault.BadRequest, "this server has no engine %.32q; torpor doctor lists those that it can run", name)
+	return nil, fault.New(fault.BadRequest, "this server has no engine %.32q; use one of %s",
+		name, strings.Join(slices.Sorted(maps.Keys(n.engines)), ", "))
 }
-
-// Describe names an engine for a person.
-func (n *Node) Describe(name string) string { return name }
 
 // explain turns the failure of an action into an error for the caller, with its
 // cause and without the server's paths.

@@ -97,6 +97,10 @@ func (n *Node) takeFresh(ctx context.Context, shape Shape) (fresh, error) {
 }
 
 func (n *Node) makeFresh(ctx context.Context, shape Shape, background bool) (f fresh, err error) {
+	r := instanceRecord{Shape: shape, Roots: n.rootsSum}
+	if r.Build, err = n.buildOf(ctx, shape.Engine); err != nil {
+		return f, err
+	}
 	admit := n.admitGuest
 	if background {
 		admit = n.admitSpare
@@ -117,24 +121,39 @@ func (n *Node) makeFresh(ctx context.Context, shape Shape, background bool) (f f
 	if err := failpoint.Hit("write"); err != nil {
 		return f, err
 	}
-	if err := disk.Create(f.dir.path(diskFile), int64(shape.DiskMiB)<<20); err != nil {
-		return f, err
+	if n.engines[shape.Engine].Features().OwnKernel {
+		err = n.restoreFresh(ctx, &f, r, background)
+	} else {
+		err = n.bootFresh(ctx, &f, r, background)
 	}
-	if f.inst, err = n.newInstance(instanceRecord{Shape: shape, Build: n.build}, f.dir); err != nil {
-		return f, err
+	return f, err
+}
+
+// bootFresh gives f an empty disk and a guest that has booted from it.
+func (n *Node) bootFresh(ctx context.Context, f *fresh, r instanceRecord, background bool) error {
+	if err := disk.Create(f.dir.path(diskFile), int64(r.Shape.DiskMiB)<<20); err != nil {
+		return err
+	}
+	return n.startFresh(f, r, background, func() error { return n.boot(ctx, f.inst) })
+}
+
+// startFresh makes f's instance, and its files durable while start runs.
+func (n *Node) startFresh(f *fresh, r instanceRecord, background bool, start func() error) (err error) {
+	if f.inst, err = n.newInstance(r, f.dir); err != nil {
+		return err
 	}
 	if background {
 		_ = f.inst.spec.Cgroup.SetBackground(true)
 	}
 	var group errgroup.Group
-	group.Go(func() error { return n.boot(ctx, f.inst) })
+	group.Go(start)
 	group.Go(func() error {
-		if err := f.dir.writeRecord(record{Shape: shape}); err != nil {
+		if err := f.dir.writeRecord(record{Shape: r.Shape}); err != nil {
 			return err
 		}
 		return f.dir.syncFiles(diskFile)
 	})
-	return f, group.Wait()
+	return group.Wait()
 }
 
 func (n *Node) discard(f fresh) {
@@ -162,14 +181,40 @@ func (n *Node) drainPool() {
 	wg.Wait()
 }
 
-func (n *Node) takeLink() (*gateway.Link, error) {
-	n.nudgePool()
-	select {
-	case link := <-n.links:
-		return link, nil
-	default:
-		return n.cfg.Gateway.NewLink()
+// A spareLink is made for the pool's engine.
+type spareLink struct {
+	*gateway.Link
+	tap bool
+}
+
+func (n *Node) newLink(tap bool) (*gateway.Link, error) {
+	if tap {
+		return n.cfg.Gateway.NewTapLink()
 	}
+	return n.cfg.Gateway.NewLink()
+}
+
+// poolTakesTap reports whether the pool's guests sit behind a tap. known is false before SetPool.
+func (n *Node) poolTakesTap() (tap, known bool) {
+	n.pool.mu.Lock()
+	defer n.pool.mu.Unlock()
+	e, known := n.engines[n.pool.shape.Engine]
+	return known && e.Features().OwnKernel, known
+}
+
+func (n *Node) takeLink(tap bool) (*gateway.Link, error) {
+	n.nudgePool()
+	if spare, _ := n.poolTakesTap(); spare == tap {
+		select {
+		case link := <-n.links:
+			if link.tap == tap {
+				return link.Link, nil
+			}
+			_ = link.Close()
+		default:
+		}
+	}
+	return n.newLink(tap)
 }
 
 // refill keeps the pool and the spare links full, one at a time and only while
@@ -203,13 +248,13 @@ func (n *Node) refillOne() (more bool, err error) {
 	n.pool.mu.Lock()
 	shape, short := n.pool.shape, len(n.pool.ready) < n.pool.size
 	n.pool.mu.Unlock()
-	switch {
+	switch tap, known := n.poolTakesTap(); {
 	case n.ctx.Err() != nil:
 		return false, nil //nolint:nilerr // The node is closing.
-	case len(n.links) < spareLinks:
-		link, err := n.cfg.Gateway.NewLink()
+	case known && len(n.links) < spareLinks:
+		link, err := n.newLink(tap)
 		if err == nil {
-			n.links <- link
+			n.links <- spareLink{link, tap}
 		}
 		return true, err
 	case short:

@@ -108,7 +108,7 @@ func (n *Node) restore(ctx context.Context, sb *sandbox, shape Shape) error {
 	if err != nil {
 		return err
 	}
-	m, err := n.soundMemory(sb.files)
+	m, err := n.flatMemory(ctx, sb.files, true)
 	if err != nil {
 		return err
 	}
@@ -119,7 +119,7 @@ func (n *Node) restore(ctx context.Context, sb *sandbox, shape Shape) error {
 	defer release()
 	// The record names the sandbox before the spend. If the server dies after
 	// that, the next one either adopts the guest or learns that it never ran.
-	inst, err := n.newInstance(instanceRecord{Sandbox: sb.id, Shape: shape, Build: m.Build, Origin: Resumed{Memory: true}}, sb.files)
+	inst, err := n.newInstance(instanceRecord{Sandbox: sb.id, Shape: shape, Build: m.Build, Roots: m.Roots, Origin: Resumed{Memory: true}}, sb.files)
 	if err != nil {
 		return err
 	}
@@ -131,10 +131,21 @@ func (n *Node) restore(ctx context.Context, sb *sandbox, shape Shape) error {
 			func(ctx context.Context) (engine.Guest, error) {
 				return e.Restore(ctx, inst.spec, string(sb.files), m.Config)
 			},
-			sb.greet)
+			func(ctx context.Context, agent agentrpc.Caller) error {
+				if err := inst.wake(ctx, true); err != nil {
+					return err
+				}
+				// It was saved on another server, or before this one's roots changed.
+				if inst.Roots != n.rootsSum {
+					_ = n.setUp(ctx, inst)
+				}
+				return sb.greet(ctx, agent)
+			})
 	}
 	if err != nil {
-		if e.MayHaveRun(inst.spec) {
+		if errors.Is(err, engine.ErrUnloadable) {
+			err = noMemory("%v", err)
+		} else if e.MayHaveRun(inst.spec) {
 			err = noMemory("the checkpoint did not load: %v", err)
 		} else {
 			_ = sb.unspend()
@@ -158,6 +169,10 @@ func (sb *sandbox) greet(ctx context.Context, agent agentrpc.Caller) error {
 
 // reboot starts the sandbox from its disk alone.
 func (n *Node) reboot(ctx context.Context, sb *sandbox, shape Shape, reason string) error {
+	build, err := n.buildOf(ctx, shape.Engine)
+	if err != nil {
+		return err
+	}
 	release, err := n.admitGuest(shape, 0)
 	if err != nil {
 		return err
@@ -170,7 +185,7 @@ func (n *Node) reboot(ctx context.Context, sb *sandbox, shape Shape, reason stri
 		return err
 	}
 	sb.newLife()
-	inst, err := n.newInstance(instanceRecord{Shape: shape, Build: n.build, Origin: Resumed{Reason: reason}}, sb.files)
+	inst, err := n.newInstance(instanceRecord{Shape: shape, Build: build, Origin: Resumed{Reason: reason}}, sb.files)
 	if err != nil {
 		return err
 	}

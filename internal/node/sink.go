@@ -88,6 +88,8 @@ func (n *Node) put(ctx context.Context, b *bundle, bases []string) error {
 			return err
 		}
 	}
+	// Layers are stored as well as one file is, only less of them is shared with kin.
+	_ = n.flatten(ctx, b.files, true)
 	if err := n.checkSnapshotDisk(b); err != nil {
 		return err
 	}

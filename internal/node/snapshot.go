@@ -1,12 +1,9 @@
 package node
 
 import (
-	"bytes"
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
-	"hash/crc32"
 	"os"
 	"syscall"
 
@@ -38,24 +35,17 @@ func (n *Node) Snapshot(ctx context.Context, ref Ref, id string, withMemory bool
 	var taken Taken
 	if err == nil {
 		defer work.remove()
-		taken, err = n.keep(work, id)
+		taken, err = n.keep(ctx, work, id)
 	}
 	return taken, n.explain("cannot take the snapshot", err)
 }
 
 // keep makes a captured directory a snapshot.
-func (n *Node) keep(work files, id string) (Taken, error) {
-	r, err := work.record()
-	if err != nil {
+func (n *Node) keep(ctx context.Context, work files, id string) (Taken, error) {
+	if err := n.flatten(ctx, work, false); err != nil {
 		return Taken{}, err
 	}
-	if r.DiskSum, err = diskSum(work.path(diskFile)); err != nil {
-		return Taken{}, err
-	}
-	if err := work.writeRecord(r); err != nil {
-		return Taken{}, err
-	}
-	if err := work.syncAll(); err != nil {
+	if err := work.finishSnapshot(); err != nil {
 		return Taken{}, err
 	}
 	size, err := sparse.Allocated(string(work))
@@ -66,6 +56,21 @@ func (n *Node) keep(work files, id string) (Taken, error) {
 	b := n.bundleOf(Item{ID: id, Snapshot: true})
 	defer b.lock()()
 	return taken, publish(work, b.files)
+}
+
+// finishSnapshot notes the checksum of a disk that will not change again, and syncs all.
+func (f files) finishSnapshot() error {
+	r, err := f.record()
+	if err != nil {
+		return err
+	}
+	if r.DiskSum, err = diskSum(f.path(diskFile)); err != nil {
+		return err
+	}
+	if err := f.writeRecord(r); err != nil {
+		return err
+	}
+	return f.syncAll()
 }
 
 func (f files) syncAll() error {
@@ -133,6 +138,7 @@ func (n *Node) captureRunning(ctx context.Context, sb *sandbox, work files, with
 	}
 	var saved engine.Checkpoint
 	if withMemory {
+		n.prepare(ctx, inst)
 		sb.shut(false)
 		if err = inst.freeze(ctx); err == nil {
 			saved, err = n.save(ctx, inst, work)
@@ -166,7 +172,7 @@ func (n *Node) captureRunning(ctx context.Context, sb *sandbox, work files, with
 	if err != nil || !withMemory {
 		return err
 	}
-	return seal(work, inst, saved, nil)
+	return n.seal(work, inst, saved, nil)
 }
 
 // duplicate copies a locked bundle that is at rest, wherever it is, into a new
@@ -269,43 +275,4 @@ func (n *Node) checkSnapshotDisk(b *bundle) error {
 	b.verified = state
 	b.yieldMu.Unlock()
 	return nil
-}
-
-// diskSum is the CRC-32C of the offsets and contents of an image's blocks that
-// are not all zero, so it does not depend on which zeros are holes.
-func diskSum(path string) (string, error) {
-	const block = 4096
-	f, err := os.Open(path)
-	if err != nil {
-		return "", err
-	}
-	defer f.Close()
-	buffer := checksumBuffer.Get().(*[256 << 10]byte)
-	defer checksumBuffer.Put(buffer)
-	var zero [block]byte
-	var sum uint32
-	var offset [8]byte
-	for extent, err := range sparse.Extents(f) {
-		if err != nil {
-			return "", err
-		}
-		end := (extent.Offset + extent.Length + block - 1) &^ (block - 1)
-		for at := extent.Offset &^ (block - 1); at < end; {
-			data := buffer[:min(end-at, int64(len(buffer)))]
-			if _, err := f.ReadAt(data, at); err != nil {
-				return "", err
-			}
-			for ; len(data) > 0; data, at = data[block:], at+block {
-				if !bytes.Equal(data[:block], zero[:]) {
-					binary.BigEndian.PutUint64(offset[:], uint64(at))
-					sum = crc32.Update(crc32.Update(sum, castagnoli, offset[:]), castagnoli, data[:block])
-				}
-			}
-		}
-	}
-	info, err := f.Stat()
-	if err != nil {
-		return "", err
-	}
-	return fmt.Sprintf("crc32c:%d:%08x", info.Size(), sum), nil
 }

@@ -52,10 +52,16 @@ func (n *Node) dip(bytes int64) bool {
 // watchDisk squeezes the guests' disks while the host's is under its floor.
 func (n *Node) watchDisk(instances []*instance) {
 	space, was := hostinfo.ReadSpace(n.cfg.Dir), n.room.squeezed.Load()
-	// What guests have written will need room. It is in the host's memory, and
-	// among its dirty pages, both of which are cheaper to count.
+	// What guests have written will need room. It is in the host's memory, and among
+	// its dirty pages or a machine's own, all of which are cheaper to count.
+	var inMachines int64
+	for _, inst := range instances {
+		if inst.features.OwnKernel {
+			inMachines += maxUnflushed
+		}
+	}
 	var unflushed int64
-	if spare := space.Free - n.room.floor; was || (spare < n.room.hostMemory && spare < hostinfo.ReadMemory().Dirty) {
+	if spare := space.Free - n.room.floor; was || (spare < n.room.hostMemory && spare < hostinfo.ReadMemory().Dirty+inMachines) {
 		for _, inst := range instances {
 			unflushed += inst.guest.Disk().Unflushed()
 		}

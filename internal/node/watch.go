@@ -51,7 +51,8 @@ func (n *Node) watch() {
 		instances, now, cpu := n.allInstances(), time.Now(), n.cgroup.CPUTime()
 		n.watchDisk(instances)
 		for _, inst := range instances {
-			if !now.Before(inst.meter.nextLook) && cpu >= inst.meter.nextCPU {
+			// A machine's own kernel keeps it to its size.
+			if !inst.features.OwnKernel && !now.Before(inst.meter.nextLook) && cpu >= inst.meter.nextCPU {
 				n.watchMemory(inst, now, cpu)
 			}
 		}

@@ -12,23 +12,25 @@ import (
 
 	"github.com/torpor-sandbox/torpor/internal/agentrpc"
 	"github.com/torpor-sandbox/torpor/internal/control"
+	"github.com/torpor-sandbox/torpor/internal/engine/gvisor"
 	"github.com/torpor-sandbox/torpor/internal/node"
 )
 
-// builder makes the base template in a sandbox, on hosts that cannot bootstrap Debian.
+// builder runs in a sandbox what fetches from Debian: the kernel, and the base
+// template on hosts that cannot bootstrap it. It uses gVisor, which needs neither.
 type builder struct {
-	node   node.Config
-	engine string
-	cache  string
+	// node describes a new node, all but its directory.
+	node  func() node.Config
+	cache string
 }
 
-// run implements image.Base.RunInSandbox, on a node of its own. The cache's
-// lock is held meanwhile, so that node's directory is this caller's alone.
+// run implements image.Base.RunInSandbox.
 func (b builder) run(ctx context.Context, imagePath, script string, log io.Writer) (io.ReadCloser, error) {
 	r, w := io.Pipe()
 	done := make(chan error, 1)
 	go func() {
-		err := b.build(ctx, imagePath, script, log, w)
+		err := b.build(ctx, imagePath, step{script, streams{log, log}},
+			step{"tar -C / --one-file-system --numeric-owner --xattrs --xattrs-include=security.capability -cf - .", streams{w, log}})
 		w.CloseWithError(err)
 		done <- err
 	}()
@@ -45,9 +47,31 @@ type readCloser struct {
 
 func (r readCloser) Close() error { return r.close() }
 
-func (b builder) build(ctx context.Context, imagePath, script string, log, tar io.Writer) (err error) {
-	cfg := b.node
-	cfg.Dir, cfg.Engines = filepath.Join(b.cache, "builder"), engines()
+type step struct {
+	script string
+	output streams
+}
+
+// build runs steps in one sandbox of an image.
+func (b builder) build(ctx context.Context, imagePath string, steps ...step) error {
+	return b.withNode(ctx, b.node(), imagePath, func(n *node.Node, image string) error {
+		ref := node.Ref{ID: uuid.NewString()}
+		if err := n.Create(ctx, ref, node.Shape{Engine: gvisor.Name, Image: image, VCPU: 2, MemoryMiB: 1024, DiskMiB: 4096}); err != nil {
+			return err
+		}
+		for _, s := range steps {
+			if err := runIn(ctx, n, ref.ID, s.script, s.output); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+// withNode calls use with a throwaway node that has an image. The caller holds the
+// cache's lock, so the node's directory is its alone.
+func (b builder) withNode(ctx context.Context, cfg node.Config, imagePath string, use func(n *node.Node, image string) error) (err error) {
+	cfg.Dir = filepath.Join(b.cache, "builder")
 	if err := os.MkdirAll(cfg.Dir, 0o700); err != nil {
 		return err
 	}
@@ -56,17 +80,11 @@ func (b builder) build(ctx context.Context, imagePath, script string, log, tar i
 		return err
 	}
 	defer func() { err = errors.Join(err, n.Close(), os.RemoveAll(cfg.Dir)) }()
-	ref := node.Ref{ID: uuid.NewString()}
-	if err := n.AddImage(imagePath, ref.ID); err != nil {
+	image := uuid.NewString()
+	if err := n.AddImage(imagePath, image); err != nil {
 		return err
 	}
-	if err := n.Create(ctx, ref, node.Shape{Engine: b.engine, Image: ref.ID, VCPU: 2, MemoryMiB: 1024, DiskMiB: 4096}); err != nil {
-		return err
-	}
-	if err := runIn(ctx, n, ref.ID, script, streams{log, log}); err != nil {
-		return err
-	}
-	return runIn(ctx, n, ref.ID, "tar -C / --one-file-system --numeric-owner --xattrs --xattrs-include=security.capability -cf - .", streams{tar, log})
+	return use(n, image)
 }
 
 func runIn(ctx context.Context, n *node.Node, id, script string, to streams) error {

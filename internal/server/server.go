@@ -98,7 +98,7 @@ func Run(ctx context.Context, cfg Config) (err error) {
 		return errors.Join(err, parts.close())
 	}
 	front.open(httpapi.New(parts.control, key, cfg.Logger, front.previewURL), parts.control)
-	greet(cfg, front, parts.node.Describe(parts.base.Engine))
+	greet(cfg, front, parts.base.Engine)
 	<-ctx.Done()
 	fmt.Fprintln(cfg.Out, "Saving every sandbox, then stopping.")
 	closeAdmin()

@@ -3,7 +3,6 @@
 package testserver
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -16,8 +15,6 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/torpor-sandbox/torpor/internal/hostinfo"
-	"github.com/torpor-sandbox/torpor/internal/image"
-	"github.com/torpor-sandbox/torpor/internal/local"
 )
 
 const insideVariable = "TORPOR_TEST_INSIDE"
@@ -44,9 +41,9 @@ func Main(m *testing.M) {
 }
 
 func reexec() error {
-	// The template needs the network, once.
-	if _, err := (image.Base{CacheDir: local.DefaultCache, Progress: os.Stderr}).Ensure(context.Background()); err != nil {
-		return fmt.Errorf("%w\nStart a server once to build the base template: make run", err)
+	// The template and the kernel need the network, once.
+	if out, err := exec.Command(Binary(), "engine", "install", "kernel").CombinedOutput(); err != nil {
+		return fmt.Errorf("%w: %s", err, out)
 	}
 	runtime.LockOSThread() // Pdeathsig follows the thread.
 	cmd := exec.Command("/proc/self/exe", os.Args[1:]...)

@@ -25,13 +25,19 @@ import (
 )
 
 // Patience bounds a wait for something that must happen. It is no measure of speed.
-const Patience = 2 * time.Minute
+var Patience = 2 * time.Minute
+
+func init() {
+	if Emulated() {
+		Patience *= 5
+	}
+}
 
 // Options describe a server. A test may change them between a Stop and a Start.
 type Options struct {
 	// Data is the data directory. Empty means a new one.
 	Data string
-	// Args follow "serve", after a default of --pool=0. Env is added to the test's.
+	// Args follow "serve", after defaults of --pool=0 and --engine=gvisor. Env is added to the test's.
 	Args, Env []string
 	// Failpoints runs the build that package failpoint describes.
 	Failpoints bool
@@ -93,7 +99,10 @@ func (s *Server) Launch() {
 	if s.Failpoints {
 		binary = failpointBinary()
 	}
-	args := []string{"serve", "--data", s.Data, "--listen", strings.TrimPrefix(s.URL, "http://"), "--pool=0"}
+	args := []string{"serve", "--data", s.Data, "--listen", strings.TrimPrefix(s.URL, "http://"), "--pool=0", "--engine=gvisor"}
+	if Emulated() {
+		args = append(args, "--probe-limit=90s")
+	}
 	cmd := exec.Command(binary, append(args, s.Args...)...)
 	cmd.Env = append(os.Environ(), s.Env...)
 	cmd.Stdout, cmd.Stderr = &s.log, &s.log

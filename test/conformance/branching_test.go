@@ -64,7 +64,8 @@ func TestSnapshots(t *testing.T) {
 			source.Sh("echo unsynced >file; sleep 1000 &")
 			files, full := snapshotOf(t, source, api.SnapshotRequest{Kind: api.SnapshotKindFiles}), snapshotOf(t, source, api.SnapshotRequest{})
 			child := s.Create(t, api.CreateRequest{FromSnapshot: files.ID, MemoryMiB: new(2048)})
-			child.Expect("cat file; pgrep -c sleep; awk '/MemTotal/ {print $2 / 1024}' /proc/meminfo", "unsynced\n0\n2048")
+			child.Expect("pgrep -c sleep; cat file", "0\nunsynced")
+			wantMemory(t, child, 2048)
 			_, err := s.Client.Create(t.Context(), api.CreateRequest{Name: "x", FromSnapshot: full.ID, MemoryMiB: new(2048)})
 			ts.Refused(t, err, "bad_request", "memory_mib")
 			_, err = child.Rollback(t.Context(), full.ID)
@@ -186,10 +187,14 @@ func TestForks(t *testing.T) {
 			t.Fatalf("the source's terminal shows %q, %v", shown.String(), err)
 		}
 
-		// Only some of these would fit, so none is made.
+		// Only some of these would fit, so none is made. Machines share the memory that they inherit.
 		source.Sh(`python3 -c 'import time; data = b"x" * (200 << 20); open("/tmp/full", "w"); time.sleep(1000)' >/dev/null 2>&1 &
 			until [ -e /tmp/full ]; do sleep 0.1; done`)
-		_, err = source.Fork(t.Context(), api.ForkRequest{Count: new(6)})
+		tooMany := 6
+		if source.Machine() {
+			tooMany = 100
+		}
+		_, err = source.Fork(t.Context(), api.ForkRequest{Count: &tooMany})
 		ts.Refused(t, err, "host_capacity")
 		if _, total, _ := s.Client.List(t.Context(), client.ListOptions{}); total != 9 || len(s.Guests("")) != 9 {
 			t.Fatalf("%d sandboxes and %d guests after a refused fork", total, len(s.Guests("")))

@@ -130,6 +130,9 @@ func TestPauseAndResume(t *testing.T) {
 		t.Run("a sandbox whose engine dies comes back from its disk", func(t *testing.T) {
 			box := s.Create(t, api.CreateRequest{EnvVars: map[string]string{"KEPT": "too"}})
 			name := box.Sh("echo kept >file; hostname")
+			if box.Machine() {
+				box.Sh("sync") // Its cache dies with it, as at a power cut.
+			}
 			s.KillGuests(box.ID)
 			ts.Eventually(t, "it is active again", func() bool {
 				state := box.State()

@@ -11,13 +11,12 @@ import (
 
 func TestMain(m *testing.M) { testserver.Main(m) }
 
-var engines = []string{"gvisor"}
-
 // eachEngine runs fn as a subtest on a new server for each engine.
 func eachEngine(t *testing.T, opts testserver.Options, fn func(t *testing.T, s *testserver.Server)) {
 	t.Helper()
-	for _, engine := range engines {
+	for _, engine := range testserver.Engines() {
 		t.Run(engine, func(t *testing.T) {
+			testserver.RequireEngine(t, engine)
 			opts := opts
 			opts.Args = slices.Concat([]string{"--engine=" + engine}, opts.Args)
 			fn(t, testserver.New(t, opts))

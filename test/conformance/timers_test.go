@@ -87,7 +87,17 @@ func timersWrites(t *testing.T, s *testserver.Server) {
 			n++
 			_, err := box.WriteFile(t.Context(), fmt.Sprintf("/written/%06d", n), strings.NewReader(fmt.Sprintln(n)), 0)
 			testserver.Must(t, err)
-			box.Sh(fmt.Sprint("echo ", n, " >>/appended"))
+			// A command that is slow to start may be caught by the pause, until a resume.
+			done := make(chan error, 1)
+			go func() {
+				_, err := box.Exec(t.Context(), api.ExecRequest{Command: fmt.Sprint("echo ", n, " >>/appended")})
+				done <- err
+			}()
+			testserver.Eventually(t, "the command ends", func() bool {
+				_, _ = box.Resume(t.Context())
+				return len(done) > 0
+			})
+			testserver.Must(t, <-done)
 		}
 		return box.State().LastResume != ""
 	})

@@ -36,9 +36,9 @@ func TestStartUp(t *testing.T) {
 		{args: []string{"--data", s.Data}, want: "another Torpor server"},
 		{args: []string{"--data", foreign}, want: "not Torpor's"},
 		{args: []string{"--listen", strings.TrimPrefix(s.URL, "http://")}, want: "--listen"},
-		{args: []string{"--engine", "xen"}, want: "use auto or gvisor"},
+		{args: []string{"--engine", "xen"}, want: "use auto, firecracker, gvisor or qemu"},
 		{args: []string{"--allow-private", "everything"}, want: "everything"},
-		{env: "TORPOR_ENGINE=xen", want: "use auto or gvisor"},
+		{env: "TORPOR_ENGINE=xen", want: "use auto, firecracker, gvisor or qemu"},
 		{env: "TORPOR_POOL=many", want: "TORPOR_POOL"},
 	} {
 		cmd := exec.Command(ts.Binary(), append(append([]string{"serve"}, elsewhere...), refused.args...)...)

@@ -9,7 +9,6 @@ import (
 	"net"
 	"os"
 	"path/filepath"
-	"slices"
 	"strconv"
 	"strings"
 
@@ -26,9 +25,8 @@ type guest struct {
 	volume *disk.Volume
 
 	// pid is the sentry's, gVisor's kernel.
-	pid   int
-	pidfd *os.File
-	done  chan struct{}
+	pid    int
+	sentry *engine.Process
 }
 
 func (g *guest) path(name string) string { return filepath.Join(g.spec.Dir, name) }
@@ -42,28 +40,8 @@ func (g *guest) watch() error {
 	if err != nil {
 		return err
 	}
-	fd, err := unix.PidfdOpen(g.pid, unix.PIDFD_NONBLOCK)
-	if err != nil {
-		return fmt.Errorf("the guest ended at once: %w", err)
-	}
-	g.pidfd = os.NewFile(uintptr(fd), "sentry")
-	raw, err := g.pidfd.SyscallConn()
-	if err != nil {
-		return err
-	}
-	// The number may have passed to another process since it was written.
-	if !slices.Contains(g.spec.Cgroup.PIDs(), g.pid) {
-		return errors.New("the guest ended at once")
-	}
-	g.done = make(chan struct{})
-	go func() {
-		defer close(g.done)
-		_ = raw.Read(func(fd uintptr) bool {
-			n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
-			return n > 0
-		})
-	}()
-	return nil
+	g.sentry, err = engine.Watch(g.pid, g.spec.Cgroup)
+	return err
 }
 
 func (g *guest) Freeze(ctx context.Context) error { return g.control(ctx, "containerManager.Pause") }
@@ -114,11 +92,11 @@ func (g *guest) Disk() engine.Disk { return g.volume }
 
 func (g *guest) Netns() string { return fmt.Sprintf("/proc/%d/ns/net", g.pid) }
 
-func (g *guest) Done() <-chan struct{} { return g.done }
+func (g *guest) Done() <-chan struct{} { return g.sentry.Done() }
 
 func (g *guest) Close() (err error) {
-	if g.pidfd != nil {
-		err = g.pidfd.Close()
+	if g.sentry != nil {
+		err = g.sentry.Close()
 	}
 	if g.volume != nil {
 		err = errors.Join(err, g.volume.Close())

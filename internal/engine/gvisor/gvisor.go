@@ -29,14 +29,25 @@ const (
 	mountsDir = "mnt"
 )
 
-// Engine implements engine.Engine. The zero value is ready.
+// Engine implements engine.Engine.
 type Engine struct {
+	// Programs holds runsc, its helpers and the agent.
+	Programs fs.FS
+
 	mu    sync.Mutex
 	bases map[string]*disk.Base
 }
 
 // Name implements engine.Engine.
 func (*Engine) Name() string { return Name }
+
+// Features implements engine.Engine.
+func (*Engine) Features() engine.Features {
+	return engine.Features{MaxVCPU: 64, OverheadMiB: 48, Offers: []string{engine.Sudo, engine.FUSE}}
+}
+
+// Build implements engine.Engine.
+func (e *Engine) Build(context.Context, string) (fs.FS, error) { return e.Programs, nil }
 
 // Boot implements engine.Engine.
 func (e *Engine) Boot(ctx context.Context, spec engine.Spec) (engine.Guest, error) {

@@ -42,8 +42,8 @@ func (m *Machine) Serve(s *agentrpc.Server, forks sync.Locker) {
 	agentrpc.Squeeze.Handle(s, func(args agentrpc.SqueezeArgs) (agentrpc.None, error) {
 		return agentrpc.None{}, m.volume.Squeeze(args.On)
 	})
-	agentrpc.Disk.Handle(s, func(agentrpc.None) (agentrpc.DiskState, error) {
-		return agentrpc.DiskState{Unflushed: m.volume.Unflushed(), Broken: m.volume.Broken()}, nil
+	agentrpc.Disk.Handle(s, func(args agentrpc.DiskArgs) (agentrpc.DiskState, error) {
+		return agentrpc.DiskState{Unflushed: m.volume.Unflushed(), Broken: args.Touch && m.volume.Broken()}, nil
 	})
 }
 
