@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -8,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/torpor-sandbox/torpor/internal/engine/firecracker/release"
+	"github.com/torpor-sandbox/torpor/internal/kvmprobe"
 )
 
 // microVMs tells what the microVM engines have and lack. gVisor needs none of
@@ -15,17 +17,42 @@ import (
 func microVMs(data, cache string) []Finding {
 	h := host{os.DirFS("/")}
 	findings := []Finding{h.kvm(), h.tun(), qemu()}
+	findings = append(findings, probes(cache)...)
 	firecracker, jailer, err := release.Find(cache)
 	var version string
 	if err == nil {
 		version, err = release.Version(firecracker)
 	}
 	if err != nil {
-		problem, cure, _ := strings.Cut(err.Error(), "; ")
-		return append(findings, Finding{"firecracker", Note, problem, cure})
+		return append(findings, noteOf("firecracker", err))
 	}
 	findings = append(findings, fine("firecracker", version+" at "+firecracker+", with its jailer"))
 	return append(findings, h.production(resolve(firecracker, jailer, data)...)...)
+}
+
+// probes tells what came of it when a server last tried to boot a guest on KVM.
+func probes(cache string) (findings []Finding) {
+	for _, engine := range []string{"firecracker", "qemu"} {
+		answer, ok := kvmprobe.Memo{CacheDir: cache, Engine: engine}.Last()
+		if !ok {
+			continue
+		}
+		if err := answer.Err(); err != nil {
+			findings = append(findings, noteOf("kvm probe", fmt.Errorf("under %s, %w", engine, err)))
+		} else {
+			findings = append(findings, fine("kvm probe", "under "+engine+", a guest booted on /dev/kvm"))
+		}
+	}
+	return findings
+}
+
+// noteOf makes a note of an error that ends with a semicolon and its cure.
+func noteOf(check string, err error) Finding {
+	f := Finding{Check: check, Level: Note, Detail: err.Error()}
+	if i := strings.LastIndex(f.Detail, "; "); i >= 0 {
+		f.Detail, f.Cure = f.Detail[:i], f.Detail[i+2:]
+	}
+	return f
 }
 
 // resolve follows symbolic links, as the jailer does.
