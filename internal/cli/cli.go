@@ -27,13 +27,14 @@ const (
 	groupSandboxes = "Sandboxes:"
 	groupInside    = "Inside a sandbox:"
 	groupProcesses = "Background processes:"
+	groupNetwork   = "Network, secrets and previews:"
 	groupBranching = "Snapshots and forks:"
 	groupTransfer  = "Moving and keeping data:"
 	groupRemote    = "A server on another host:"
 	groupHost      = "On the server's host:"
 )
 
-var groups = []string{groupSandboxes, groupInside, groupProcesses, groupBranching, groupTransfer, groupRemote, groupHost}
+var groups = []string{groupSandboxes, groupInside, groupProcesses, groupNetwork, groupBranching, groupTransfer, groupRemote, groupHost}
 
 // registered holds each group's commands. Only init functions change it.
 var registered = map[string][]func() *cobra.Command{}

@@ -15,7 +15,7 @@ import (
 	"github.com/torpor-sandbox/torpor/client"
 )
 
-func init() { register(groupInside, networkCommand, secretCommand, previewCommand) }
+func init() { register(groupNetwork, networkCommand, secretCommand, previewCommand) }
 
 // parentOf is a command that only has others beneath it.
 func parentOf(cmd *cobra.Command, children ...*cobra.Command) *cobra.Command {

@@ -139,14 +139,15 @@ func sshConfigCommand() *cobra.Command {
 		Args:    takes("[SANDBOX...]"), ValidArgsFunction: completeAll(sandboxChoices),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			var hosts []sshHost
-			add := func(name, sandbox string) error {
+			add := func(pattern, sandbox string) error {
 				proxy, err := proxyCommand(cmd, sandbox)
-				hosts = append(hosts, sshHost{name + sshSuffix, slices.Concat([]string{proxy, "User " + sshd.User}, sshOptions)})
+				hosts = append(hosts, sshHost{pattern, slices.Concat([]string{proxy, "User " + sshd.User}, sshOptions)})
 				return err
 			}
 			if len(args) == 0 {
-				// %n is the name as it was typed, where %h is in lower case.
-				if err := add("*", "'%n'"); err != nil {
+				// %n is the name as it was typed, where %h is in lower case. A quote
+				// in it would reach the shell, and names may come from a repository's submodules.
+				if err := add("*"+sshSuffix+` "!*'*"`, "'%n'"); err != nil {
 					return err
 				}
 			}
@@ -158,7 +159,7 @@ func sshConfigCommand() *cobra.Command {
 				if !plainWord(ref) {
 					ref = sandbox.ID
 				}
-				if err := add(ref, sandbox.ID); err != nil {
+				if err := add(ref+sshSuffix, sandbox.ID); err != nil {
 					return err
 				}
 			}

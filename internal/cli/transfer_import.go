@@ -86,4 +86,7 @@ func printImported(cmd *cobra.Command, result api.Imported) {
 	if more := result.SkippedCount - len(result.Skipped); more > 0 {
 		warn(cmd, "skipped %d more", more)
 	}
+	for _, b := range result.UnattachedSecrets {
+		warn(cmd, "the secret in %s did not come along; store it here, then run: torpor secret attach %s %[1]s=%[3]s", b.EnvKey, shortID(s.ID), b.SecretName)
+	}
 }

@@ -10,6 +10,7 @@ import (
 	"net"
 	"net/http"
 	"net/http/httputil"
+	"sync"
 	"time"
 
 	"github.com/torpor-sandbox/torpor/internal/fault"
@@ -51,7 +52,7 @@ func NewProxy(names Names, backend Backend, log *slog.Logger) *Proxy {
 	p := &Proxy{names: names, backend: backend, log: log, recheck: recheckInterval}
 	p.transport = &http.Transport{
 		DialContext: p.dial, DisableCompression: true,
-		MaxIdleConnsPerHost: maxActive, IdleConnTimeout: keepIdle,
+		MaxConnsPerHost: maxActive, MaxIdleConnsPerHost: maxActive / 4, IdleConnTimeout: keepIdle,
 		ResponseHeaderTimeout: headerLimit, MaxResponseHeaderBytes: 256 << 10, ExpectContinueTimeout: time.Second,
 		// Each write is a call to the agent.
 		WriteBufferSize: 32 << 10,
@@ -81,12 +82,22 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	defer leave()
+	controller := http.NewResponseController(w)
+	var watcher sync.WaitGroup
+	defer watcher.Wait()
 	ctx, cancel := context.WithCancelCause(r.Context())
 	defer cancel(nil)
-	go p.watch(ctx, cancel, t, pass.token)
+	watcher.Go(func() {
+		if err := p.watch(ctx, t, pass.token); err != nil {
+			cancel(err)
+			// A client that has stalled would otherwise keep its place.
+			soon := time.Now().Add(p.recheck)
+			_, _ = controller.SetReadDeadline(soon), controller.SetWriteDeadline(soon)
+		}
+	})
 
 	// Otherwise the first byte of a reply would cut off the request's body.
-	_ = http.NewResponseController(w).EnableFullDuplex()
+	_ = controller.EnableFullDuplex()
 	(&httputil.ReverseProxy{
 		Transport: p.transport, Rewrite: v.rewrite, ModifyResponse: confine, FlushInterval: -1,
 		ErrorLog: log.New(io.Discard, "", 0), // A guest's faults are not the operator's.
@@ -99,21 +110,20 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}).ServeHTTP(w, r.WithContext(ctx))
 }
 
-// watch ends a request once its token no longer opens its port.
-func (p *Proxy) watch(ctx context.Context, end context.CancelCauseFunc, t target, token string) {
+// watch returns why a request must end, or nil once it has.
+func (p *Proxy) watch(ctx context.Context, t target, token string) error {
 	for began := time.Now(); time.Since(began) < streamLimit; {
 		select {
 		case <-ctx.Done():
-			return
+			return nil
 		case <-time.After(p.recheck):
 		}
 		_, err := p.backend.Preview(ctx, t.id, t.port, token)
 		if code := fault.CodeOf(err); code == fault.NotFound || code == fault.Unauthorized {
-			end(err)
-			return
+			return err
 		}
 	}
-	end(nil)
+	return fault.New(fault.Conflict, "a request to a preview may last %v", streamLimit)
 }
 
 // dial takes an address that rewrite made.

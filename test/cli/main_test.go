@@ -20,6 +20,8 @@ func TestMain(m *testing.M) {
 	for _, name := range []string{"TORPOR_URL", "TORPOR_API_KEY", "TORPOR_DATA"} {
 		_ = os.Unsetenv(name)
 	}
+	// The tests must not see the logins of whoever runs them.
+	_ = os.Setenv("XDG_CONFIG_HOME", "/nonexistent")
 	testserver.Main(m)
 }
 
@@ -33,6 +35,7 @@ func TestCommands(t *testing.T) {
 		{"usage", testUsage}, {"settings", testSettings}, {"names", testNames}, {"pause", testPause}, {"branching", testBranching},
 		{"exec", testExec}, {"exec signals", testExecSignals}, {"processes", testProcesses}, {"run", testRun}, {"run cleans up", testRunCleansUp},
 		{"shell", testShell}, {"progress", testProgress}, {"cp", testCopy}, {"cp failure", testCopyFailure}, {"cp memory", testCopyMemory},
+		{"forward", testForward}, {"ssh", testSSH}, {"ssh files", testSSHFiles},
 	} {
 		t.Run(test.name, func(t *testing.T) {
 			u := newUser(t, server)
@@ -65,7 +68,11 @@ func (u user) with(env ...string) user {
 }
 
 func (u user) command(args ...string) *exec.Cmd {
-	cmd := exec.CommandContext(u.Context(), testserver.Binary(), args...)
+	return u.program(append([]string{testserver.Binary()}, args...)...)
+}
+
+func (u user) program(argv ...string) *exec.Cmd {
+	cmd := exec.CommandContext(u.Context(), argv[0], argv[1:]...)
 	cmd.Dir, cmd.Env = u.dir, append(os.Environ(), u.env...)
 	return cmd
 }
