@@ -10,14 +10,8 @@ import (
 
 func TestUpdatesAreAllOrNoneAndOutliveTheProcess(t *testing.T) {
 	ctx, path := t.Context(), filepath.Join(t.TempDir(), "odd ?#%.db")
-	must := func(err error) {
-		t.Helper()
-		if err != nil {
-			t.Fatal(err)
-		}
-	}
 	d, err := Open(ctx, path)
-	must(err)
+	must(t, err)
 	row := func(id string) *Sandbox {
 		return &Sandbox{
 			ID: id, Status: Active, CreatedAt: time.UnixMicro(1700000000000001), AutoDeleteSeconds: new(0),
@@ -25,9 +19,9 @@ func TestUpdatesAreAllOrNoneAndOutliveTheProcess(t *testing.T) {
 		}
 	}
 	a, b := row("a"), row("b")
-	must(d.InsertSandboxes(ctx, a, b))
+	must(t, d.InsertSandboxes(ctx, a, b))
 	stale := *b
-	must(d.UpdateSandboxes(ctx, func(s *Sandbox) { s.Name = "renamed" }, b))
+	must(t, d.UpdateSandboxes(ctx, func(s *Sandbox) { s.Name = "renamed" }, b))
 	err = d.UpdateSandboxes(ctx, func(s *Sandbox) { s.Metadata = map[string]string{"k": "new"} }, a, &stale)
 	if !errors.Is(err, ErrStale) {
 		t.Fatalf("an update with a stale row: %v", err)
@@ -35,13 +29,13 @@ func TestUpdatesAreAllOrNoneAndOutliveTheProcess(t *testing.T) {
 	if d.InsertSandboxes(ctx, row("c"), row("a")) == nil {
 		t.Fatal("an id was inserted twice")
 	}
-	must(d.Close())
+	must(t, d.Close())
 
 	d, err = Open(ctx, path)
-	must(err)
+	must(t, err)
 	defer d.Close()
 	rows, total, err := d.Sandboxes(ctx, SandboxQuery{Metadata: map[string]string{"k": "old"}})
-	must(err)
+	must(t, err)
 	if total != 2 || !reflect.DeepEqual(rows, []*Sandbox{a, b}) {
 		t.Fatalf("%d rows came back, or they differ: %+v", total, rows)
 	}
