@@ -91,13 +91,14 @@ func churn(t *testing.T, s *testserver.Server) (stop func()) {
 
 func TestBackupToBucketUnderWorkAndRestoreElsewhere(t *testing.T) {
 	testserver.Require(t)
-	ctx, bucket := t.Context(), s3test.Start(t)
-	s := testserver.New(t, testserver.Options{Args: otherRelease(t)})
+	ctx, bucket, service := t.Context(), s3test.Start(t), testserver.NewService(t)
+	s := testserver.New(t, service.Reachable(testserver.Options{Args: otherRelease(t)}))
 	// Only the command has the bucket's credentials.
 	h, dest := host{t, s.Data, bucket.Env()}, bucket.URL("backup")
 
 	running := counting(t, s, api.CreateRequest{Name: "running", TimeoutSeconds: new(3600), Metadata: map[string]string{"team": "a"}})
 	running.Sh(`sh -c 'exec 3>/root/gone; rm /root/gone; echo open >&3; sleep 9999' >/dev/null 2>&1 &`)
+	checkEdge := useEdge(t, s, service, running)
 	snap, err := running.Snapshot(ctx, api.SnapshotRequest{Name: "kept"})
 	must(t, err)
 	paused := counting(t, s, api.CreateRequest{Name: "paused", AutoDeleteSeconds: new(3600)})
@@ -145,7 +146,8 @@ func TestBackupToBucketUnderWorkAndRestoreElsewhere(t *testing.T) {
 		t.Fatalf("restored %+v of %+v", r, second)
 	}
 
-	restored := testserver.New(t, testserver.Options{Data: h.data, Failpoints: true, Env: append(bucket.Env(), "TORPOR_CLOCK_AHEAD=1000h")})
+	restored := testserver.New(t, service.Reachable(testserver.Options{Data: h.data, Failpoints: true, Env: append(bucket.Env(), "TORPOR_CLOCK_AHEAD=1000h")}))
+	checkEdge(restored)
 	state := restored.Box(t, running.Created).State()
 	if restored.Key != s.Key || state.AccessToken != running.Created.AccessToken || state.Status != api.StatusActive {
 		t.Fatalf("the keys changed, or the running sandbox is %+v", state)

@@ -23,21 +23,15 @@ func TestSecretsThroughRekeyLossAndRestore(t *testing.T) {
 		must(t, err)
 		return data
 	}
-	_, err := s.Client.CreateSecret(ctx, api.SecretRequest{Name: "key", Value: "the-value", Auth: api.SecretAuth{Type: "bearer"}, Hosts: []string{testserver.ServiceHost}})
-	must(t, err)
-	box := s.Create(t, api.CreateRequest{Secrets: map[string]string{"KEY": "key"}, Network: api.Network{AllowOut: []string{testserver.ServiceHost}}})
-	_, err = box.Publish(ctx, 3000, api.AccessPrivate)
-	must(t, err)
-	token, err := box.PreviewToken(ctx, 3000, api.TokenRequest{})
-	must(t, err)
-	service.Expect(box, "$KEY", "the-value")
+	holder := storeSecret(t, s)
 
+	// With no sandbox, a backup need not copy an image.
 	release, exited := g.stop(t, h.command("backup", dest), "backup-commit", 0)
 	h.run(1, argv("rekey"), "a backup")
 	release()
 	must(t, <-exited)
 
-	first := read(keyFile)
+	box, first := s.Create(t, holder), read(keyFile)
 	for _, step := range []string{"rotate-key-added", "rotate-key-sealed"} {
 		_, exited := g.stop(t, h.command("rekey"), step, 0)
 		if s.Kill(); <-exited == nil {
@@ -59,6 +53,7 @@ func TestSecretsThroughRekeyLossAndRestore(t *testing.T) {
 	service.Expect(box, "$KEY", "credential_revoked")
 	testserver.Refused(t, box.AttachSecret(ctx, "OTHER", "key"), "conflict", "secrets.key")
 	h.run(1, argv("rekey"), "no key opens")
+	must(t, box.Delete(ctx))
 	var damaged backup.Result
 	h.json(1, &damaged, "backup", dest, "--keep", "1")
 	if expectProblems(t, damaged.Problems, finding{file: "secrets.key", cost: fsck.CostSecrets}); len(damaged.Kept) != 2 {
@@ -75,17 +70,43 @@ func TestSecretsThroughRekeyLossAndRestore(t *testing.T) {
 			t.Fatalf("%s: %v, %v", name, info, err)
 		}
 	}
-	if !bytes.Equal(read(filepath.Join(h.data, "gateway-ca.pem")), read(filepath.Join(s.Data, "gateway-ca.pem"))) {
-		t.Fatal("the restored server has another certificate authority than its guests trust")
-	}
 	restored := testserver.New(t, service.Reachable(testserver.Options{Data: h.data}))
-	box = restored.Box(t, box.Created)
+	service.Expect(restored.Create(t, holder), "$KEY", "the-value")
+}
+
+// storeSecret returns the request for a sandbox that may use the secret, and nothing else.
+func storeSecret(t *testing.T, s *testserver.Server) api.CreateRequest {
+	hosts := []string{testserver.ServiceHost}
+	_, err := s.Client.CreateSecret(t.Context(), api.SecretRequest{Name: "key", Value: "the-value", Auth: api.SecretAuth{Type: "bearer"}, Hosts: hosts})
+	must(t, err)
+	return api.CreateRequest{Secrets: map[string]string{"KEY": "key"}, Network: api.Network{AllowOut: hosts}}
+}
+
+// useEdge gives a sandbox a secret, rules, a private port and an audit log, and
+// returns a check of them all for the server that it is restored to.
+func useEdge(t *testing.T, s *testserver.Server, service *testserver.Service, box *testserver.Box) (check func(restored *testserver.Server)) {
+	ctx, req := t.Context(), storeSecret(t, s)
+	must(t, box.AttachSecret(ctx, "KEY", "key"))
+	must(t, box.Update(ctx, api.PatchRequest{Network: &req.Network}))
+	_, err := box.Publish(ctx, 3000, api.AccessPrivate)
+	must(t, err)
+	token, err := box.PreviewToken(ctx, 3000, api.TokenRequest{})
+	must(t, err)
 	service.Expect(box, "$KEY", "the-value")
-	again, err := box.PreviewToken(ctx, 3000, api.TokenRequest{})
-	if must(t, err); again.Token != token.Token || len(box.State().Network.AllowOut) != 1 {
-		t.Fatal("the preview's token or the rules are not as they were")
-	}
-	if audit, err := restored.Client.SecretAudit(ctx, "key", client.AuditOptions{}); err != nil || len(audit) != 2 {
-		t.Fatalf("the audit log has %+v (%v)", audit, err)
+	authority, err := os.ReadFile(filepath.Join(s.Data, "gateway-ca.pem"))
+	must(t, err)
+	return func(restored *testserver.Server) {
+		if now, _ := os.ReadFile(filepath.Join(restored.Data, "gateway-ca.pem")); !bytes.Equal(now, authority) {
+			t.Fatal("the restored server has another certificate authority than its guests' processes trust")
+		}
+		if audit, err := restored.Client.SecretAudit(ctx, "key", client.AuditOptions{}); err != nil || len(audit) != 1 {
+			t.Fatalf("the audit log has %+v (%v)", audit, err)
+		}
+		box := restored.Box(t, box.Created)
+		service.Expect(box, "$KEY", "the-value")
+		again, err := box.PreviewToken(ctx, 3000, api.TokenRequest{})
+		if must(t, err); again.Token != token.Token || len(box.State().Network.AllowOut) != 1 {
+			t.Fatal("the preview's token or the rules are not as they were")
+		}
 	}
 }

@@ -3,6 +3,7 @@ package transfer
 import (
 	"bytes"
 	"crypto/ed25519"
+	"fmt"
 	"io"
 	"os"
 	"path/filepath"
@@ -28,7 +29,12 @@ func TestRulesMoveAndValuesDoNot(t *testing.T) {
 	_, err := source.Publish(ctx, 3000, api.AccessPublic)
 	must(t, err)
 	path := filepath.Join(t.TempDir(), "box.torpor")
-	run(t, a.CLI("export", source.ID, path), 0)
+	// A whole export holds the template, and takes ten times as long.
+	kind := api.ImportKindFiles
+	if os.Getenv("TORPOR_TEST_LONG") != "" {
+		kind = api.ImportKindWhole
+	}
+	run(t, a.CLI("export", source.ID, path, fmt.Sprint("--files-only=", kind == api.ImportKindFiles)), 0)
 	open := func() io.Reader {
 		f, err := os.Open(path)
 		must(t, err)
@@ -42,14 +48,14 @@ func TestRulesMoveAndValuesDoNot(t *testing.T) {
 		t.Fatalf("the export has %+v", r.Manifest.Settings.Secrets)
 	}
 
-	home, result := importFile(t, a, open(), api.ImportKindWhole)
+	home, result := importFile(t, a, open(), kind)
 	if result.UnattachedSecrets != nil {
 		t.Fatalf("its own server did not attach %+v", result.UnattachedSecrets)
 	}
 	service.Expect(home, "$(cat held)", "value-of-a")
 
 	must(t, os.WriteFile(filepath.Join(b.Data, "trusted-servers"), []byte(result.Signer), 0o600))
-	moved, result := importFile(t, b, open(), api.ImportKindWhole)
+	moved, result := importFile(t, b, open(), kind)
 	previews, err := moved.Previews(ctx)
 	must(t, err)
 	if !reflect.DeepEqual(moved.Created.Network, rules) || moved.Created.Secrets != nil || len(previews.Ports) != 0 ||
@@ -59,10 +65,10 @@ func TestRulesMoveAndValuesDoNot(t *testing.T) {
 	service.Expect(moved, "$(cat held)$KEY", want[0].StandIns[0])
 	must(t, moved.AttachSecret(ctx, "KEY", "key"))
 	service.Expect(moved, "$(cat held)", "value-of-b")
+	refusesBadSettings(t, b)
 }
 
-func TestImportChecksRulesAndSecrets(t *testing.T) {
-	s := testserver.New(t, testserver.Options{})
+func refusesBadSettings(t *testing.T, s *testserver.Server) {
 	standIn := strings.Repeat("s", 32)
 	for word, change := range map[string]func(*export.Settings){
 		"deny_out":        func(s *export.Settings) { s.Network.DenyOut = []string{"example.com"} },
