@@ -13,8 +13,8 @@ import (
 
 const (
 	systemRoots = "/etc/ssl/certs/ca-certificates.crt"
-	// hostRoots holds the roots that the host trusts and the image did not. It
-	// lies where update-ca-certificates will find it again.
+	// hostRoots holds the gateway's root, and those that the host trusts and the
+	// image did not. It lies where update-ca-certificates will find it again.
 	hostRoots = "/usr/local/share/ca-certificates/torpor-host.crt"
 )
 
@@ -42,8 +42,9 @@ func trust(roots []byte) map[string]string {
 		writeConfig(systemRoots, append(system, missing...))
 	}
 	env := map[string]string{"SSL_CERT_FILE": systemRoots, "REQUESTS_CA_BUNDLE": systemRoots}
-	if _, err := os.Stat(hostRoots); err == nil {
+	if extra, err := os.ReadFile(hostRoots); err == nil {
 		env["NODE_EXTRA_CA_CERTS"] = hostRoots
+		trustInBrowser(extra)
 	}
 	return env
 }
