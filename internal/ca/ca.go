@@ -3,6 +3,7 @@
 package ca
 
 import (
+	"bytes"
 	"crypto/ecdsa"
 	"crypto/elliptic"
 	"crypto/rand"
@@ -97,6 +98,7 @@ func generate() ([]byte, error) {
 }
 
 func parse(text []byte) (*Authority, error) {
+	text = bytes.TrimPrefix(text, []byte("\ufeff"))
 	root, err := tls.X509KeyPair(text, text)
 	if err != nil {
 		return nil, err

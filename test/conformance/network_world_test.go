@@ -27,6 +27,7 @@ import (
 const (
 	hostAddress   = "203.0.113.1"
 	publicAddress = "203.0.113.2"
+	otherAddress  = "203.0.113.3"
 )
 
 // privateAddresses answer in the world, so only the gateway keeps guests from them.
@@ -48,7 +49,7 @@ var sharedWorld = sync.OnceValues(func() (world, error) {
 	veth.Name, veth.PeerName, veth.PeerNamespace = "uplink", "world", netlink.NsFd(file.Fd())
 	err = errors.Join(netlink.LinkAdd(veth), raiseLink("uplink", hostAddress),
 		ns.Do(func() error {
-			return errors.Join(raiseLink("lo"), raiseLink("world", append(privateAddresses, publicAddress)...))
+			return errors.Join(raiseLink("lo"), raiseLink("world", append(privateAddresses, publicAddress, otherAddress)...))
 		}))
 	for _, address := range privateAddresses {
 		err = errors.Join(err, netlink.RouteAdd(&netlink.Route{Dst: netlink.NewIPNet(net.ParseIP(address)), Gw: net.ParseIP(publicAddress)}))
@@ -106,17 +107,19 @@ func (w world) serve(t *testing.T, handler http.Handler) (plain, secure int, roo
 	source.Close()
 	root = filepath.Join(t.TempDir(), "root.pem")
 	testserver.Must(t, os.WriteFile(root, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: source.Certificate().Raw}), 0o644))
-	server := &http.Server{Handler: handler}
+	server := &http.Server{Handler: handler, TLSConfig: &tls.Config{Certificates: source.TLS.Certificates, NextProtos: []string{"h2", "http/1.1"}}}
 	t.Cleanup(func() { server.Close() })
 	first, plain := w.listen(t)
 	second, secure := w.listen(t)
-	go server.Serve(first)                               //nolint:errcheck // It ends with the test.
-	go server.Serve(tls.NewListener(second, source.TLS)) //nolint:errcheck // So does this.
+	go server.Serve(first)             //nolint:errcheck // It ends with the test.
+	go server.ServeTLS(second, "", "") //nolint:errcheck // So does this.
 	return plain, secure, root
 }
 
 // nameServer makes the host resolve these names, and no others, through the world.
-func (w world) nameServer(t *testing.T, names map[string]string) {
+// It returns the set of names that have been asked for.
+func (w world) nameServer(t *testing.T, names map[string]string) (asked *sync.Map) {
+	asked = new(sync.Map)
 	var conn net.PacketConn
 	testserver.Must(t, w.Do(func() (err error) {
 		conn, err = net.ListenPacket("udp4", publicAddress+":53")
@@ -125,6 +128,7 @@ func (w world) nameServer(t *testing.T, names map[string]string) {
 	t.Cleanup(func() { conn.Close() })
 	go dns.ActivateAndServe(nil, conn, dns.HandlerFunc(func(out dns.ResponseWriter, query *dns.Msg) { //nolint:errcheck // It ends with the test.
 		reply, question := new(dns.Msg).SetReply(query), query.Question[0]
+		asked.Store(question.Name, true)
 		if address, ok := names[question.Name]; !ok {
 			reply.Rcode = dns.RcodeNameError
 		} else if question.Qtype == dns.TypeA {
@@ -139,4 +143,5 @@ func (w world) nameServer(t *testing.T, names map[string]string) {
 		t.Fatalf("covering /etc/resolv.conf: %v", err)
 	}
 	t.Cleanup(func() { testserver.Must(t, syscall.Unmount("/etc/resolv.conf", syscall.MNT_DETACH)) })
+	return asked
 }
