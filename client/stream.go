@@ -121,6 +121,9 @@ func (s *Sandbox) Attach(ctx context.Context, id string, offset int64) (*Stream,
 func (s *Sandbox) dial(ctx context.Context, path string, query url.Values) (conn *websocket.Conn, processID string, err error) {
 	conn, resp, err := websocket.Dial(ctx, s.client.target(path, query), &websocket.DialOptions{
 		HTTPClient: s.client.HTTP, HTTPHeader: s.client.header(s.ID), Subprotocols: []string{api.ExecProtocol},
+		// The server needs no pong. One that is stuck behind unread input would end
+		// the connection, and garble that input.
+		OnPingReceived: func(context.Context, []byte) bool { return false },
 	})
 	if err != nil {
 		if resp != nil && resp.StatusCode != http.StatusSwitchingProtocols {

@@ -132,7 +132,7 @@ func (h *server) relay(sock *socket, offset int64) {
 	// Pings keep proxies from closing a quiet socket. TCP finds a dead peer; a
 	// missing pong may only mean a client that is behind on its reading.
 	defer every(ctx, pingInterval, func(ctx context.Context) {
-		ctx, stop := context.WithTimeout(ctx, stallLimit)
+		ctx, stop := context.WithTimeout(ctx, pingInterval/3)
 		defer stop()
 		// While its queue is full receive reads nothing, so only a failed ping
 		// tells that the client has gone.

@@ -31,7 +31,7 @@ type limits struct {
 	seriesQueue, queue int
 }
 
-var defaultLimits = limits{sandboxRows: 10_000, secretRows: 100_000, seriesQueue: 4096, queue: 65536}
+var defaultLimits = limits{sandboxRows: 10_000, secretRows: 100_000, seriesQueue: 10_000, queue: 65536}
 
 // Log implements gateway.Sink. Its methods are safe for concurrent use.
 type Log struct {
