@@ -5,8 +5,10 @@ import (
 	"os"
 	"os/exec"
 	"os/signal"
+	"slices"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -20,16 +22,21 @@ const isolatedVariable = "TORPOR_BENCH_ISOLATED"
 
 func benchCommand() *cobra.Command {
 	var cfg bench.Config
+	var probeLimit time.Duration
 	cmd := &cobra.Command{
 		Use:   "bench",
-		Short: "Measure Torpor on this host, beside bare runsc",
-		Long: "Measure Torpor on this host, beside bare runsc. It needs root, starts servers of its own, and takes\n" +
+		Short: "Measure Torpor on this host, beside the bare engine",
+		Long: "Measure Torpor on this host, beside the bare engine. It needs root, starts servers of its own, and takes\n" +
 			"a few minutes and up to 10 GiB of disk. Run nothing else meanwhile.",
 		Example: "  sudo torpor bench --only create,exec",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if cfg.Samples < 1 || cfg.Samples > 1000 {
 				return errors.New("--samples must be from 1 to 1000")
+			}
+			cfg.Args = []string{"--probe-limit", probeLimit.String()}
+			if !slices.Contains([]string{"gvisor", "firecracker", "qemu"}, cfg.Engine) {
+				return errors.New("--engine must be gvisor, firecracker or qemu")
 			}
 			if err := doctor.Blocker(); err != nil {
 				return err
@@ -60,6 +67,9 @@ func benchCommand() *cobra.Command {
 	}
 	cmd.Flags().StringVar(&cfg.Dir, "dir", "/var/tmp", "`directory` on the file system to measure")
 	cmd.Flags().IntVar(&cfg.Samples, "samples", 15, "samples for each median")
-	cmd.Flags().StringSliceVar(&cfg.Only, "only", nil, "`measures` to take, of: "+strings.Join(bench.Names(), ", "))
+	cmd.Flags().StringSliceVar(&cfg.Only, "only", nil, "`measures` to take, of: "+strings.Join(bench.Names("gvisor"), ", ")+
+		"; or for a microVM: "+strings.Join(bench.Names("qemu"), ", "))
+	cmd.Flags().StringVar(&cfg.Engine, "engine", "gvisor", "`engine` to measure: gvisor, firecracker or qemu")
+	cmd.Flags().DurationVar(&probeLimit, "probe-limit", defaultProbeLimit, "as for serve")
 	return cmd
 }

@@ -7,50 +7,60 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/torpor-sandbox/torpor/internal/cli"
+	"github.com/torpor-sandbox/torpor/internal/doctor"
 	"github.com/torpor-sandbox/torpor/internal/engine/firecracker/release"
-	"github.com/torpor-sandbox/torpor/internal/local"
+	"github.com/torpor-sandbox/torpor/internal/gateway"
 	"github.com/torpor-sandbox/torpor/internal/server"
 )
 
 const envFirecrackerMirror = "TORPOR_FIRECRACKER_MIRROR"
 
 func engineCommand() *cobra.Command {
+	install := &cobra.Command{
+		Use:   "install",
+		Short: "Install Firecracker, or the kernel that microVMs boot",
+		Args:  cobra.ArbitraryArgs,
+		RunE:  func(_ *cobra.Command, args []string) error { return notInstallable(strings.Join(args, " ")) },
+	}
+	install.AddCommand(installFirecrackerCommand(), installKernelCommand())
 	cmd := &cobra.Command{
 		Use:   "engine",
-		Short: "Install an engine on this host",
+		Short: "Install what microVMs need on this host",
 		Args:  cobra.NoArgs,
 		RunE:  func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
-	cmd.AddCommand(engineInstallCommand())
+	cmd.AddCommand(install)
 	return cmd
 }
 
-func engineInstallCommand() *cobra.Command {
+func notInstallable(name string) error {
+	switch name {
+	case "":
+		return fmt.Errorf("say what to install, firecracker or kernel, as in: %s", release.InstallCommand)
+	case "gvisor":
+		return fmt.Errorf("%s is built in and needs no installing", name)
+	case "qemu":
+		return fmt.Errorf("%s comes from your distribution; on Debian and Ubuntu, run: sudo apt install qemu-system-x86", name)
+	}
+	return fmt.Errorf("cannot install %q; choose firecracker or kernel", name)
+}
+
+func installFirecrackerCommand() *cobra.Command {
 	var cache, mirror string
-	var update bool
 	cmd := &cobra.Command{
-		Use:   "install firecracker|kernel",
-		Short: "Install Firecracker " + release.Pinned + " and its jailer, or the microVMs' kernel",
+		Use:   "firecracker",
+		Short: "Install Firecracker " + release.Pinned + " and its jailer",
 		Long: "Download the official release of Firecracker " + release.Pinned + ", check it against the checksum published beside it,\n" +
 			"and install it in the cache directory, where a server finds it at its next start.\n\n" +
-			"A mirror holds the release's archive and checksum file under URL/" + release.Pinned + "/, and is trusted for both.\n\n" +
-			"A server gets Debian's cloud kernel by itself when it first needs one. \"install kernel\" gets it ahead, and with\n" +
-			"--update gets the latest, which sandboxes that boot after the server's next start will run.",
-		Example:   "  sudo torpor engine install firecracker",
-		ValidArgs: []string{"firecracker", "kernel"},
-		Args:      func(_ *cobra.Command, args []string) error { return installable(args) },
-		RunE: func(cmd *cobra.Command, args []string) error {
+			"A mirror holds the release's archive and checksum file under URL/" + release.Pinned + "/, and is trusted for both.",
+		Example: "  sudo torpor engine install firecracker",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
 			ctx, stop := untilInterrupted(cmd)
 			defer stop()
-			if args[0] == "kernel" {
-				pack, err := server.InstallKernel(ctx, server.Config{Cache: cache, Out: cmd.ErrOrStderr()}, update)
-				if err != nil {
-					return err
-				}
-				return cli.Print(cmd, map[string]any{"kernel": pack}, func() { fmt.Fprintf(cmd.OutOrStdout(), "The kernel is in %s.\n", pack) })
-			}
 			installed, err := release.Installer{
 				CacheDir: cache,
 				Mirror:   cmp.Or(mirror, strings.TrimSpace(os.Getenv(envFirecrackerMirror)), release.Official),
@@ -71,23 +81,45 @@ func engineInstallCommand() *cobra.Command {
 			})
 		},
 	}
-	cmd.Flags().StringVar(&cache, "cache", local.DefaultCache, "the server's cache `directory`")
-	cmd.Flags().BoolVar(&update, "update", false, "get the kernel again even if the cache has one")
+	serverFlags(cmd, &cache)
 	cmd.Flags().StringVar(&mirror, "mirror", "", "`URL` to download from in place of Firecracker's releases on GitHub (or "+envFirecrackerMirror+")")
 	return cmd
 }
 
-func installable(args []string) error {
-	if len(args) != 1 {
-		return fmt.Errorf("name one engine, as in: %s", release.InstallCommand)
+func installKernelCommand() *cobra.Command {
+	var cfg server.Config
+	var update bool
+	var allowPrivate, resolve []string
+	cmd := &cobra.Command{
+		Use:   "kernel",
+		Short: "Get Debian's cloud kernel now, or update it",
+		Long: "Get the kernel that microVMs boot, which a server otherwise does when it first needs it. It needs root.\n\n" +
+			"A sandbox downloads it with apt, so a mirror at a private address needs --allow-private.",
+		Example: "  sudo torpor engine install kernel --update",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+			if cfg.Gateway, err = gateway.ParseConfig(allowPrivate, resolve); err != nil {
+				return err
+			}
+			if err := doctor.Blocker(); err != nil {
+				return err
+			}
+			ctx, stop := untilInterrupted(cmd)
+			defer stop()
+			cfg.Out = cmd.ErrOrStderr()
+			pack, err := server.InstallKernel(ctx, cfg, update)
+			if err != nil {
+				return err
+			}
+			return cli.Print(cmd, map[string]any{"directory": pack}, func() {
+				fmt.Fprintf(cmd.OutOrStdout(), "The kernel is in %s.\n", pack)
+			})
+		},
 	}
-	switch args[0] {
-	case "firecracker", "kernel":
-		return nil
-	case "gvisor":
-		return fmt.Errorf("%s is built in and needs no installing", args[0])
-	case "qemu":
-		return fmt.Errorf("%s comes from your distribution; on Debian and Ubuntu, run: sudo apt install qemu-system-x86", args[0])
-	}
-	return fmt.Errorf("there is no engine %q; what can be installed is firecracker, or kernel", args[0])
+	serverFlags(cmd, &cfg.Cache, func(flags *pflag.FlagSet) {
+		flags.StringSliceVar(&allowPrivate, "allow-private", nil, "let the download reach this private `CIDR` (repeatable)")
+		flags.StringSliceVar(&resolve, "resolve", nil, "let the download reach `NAME=IP` by that name (repeatable)")
+	})
+	cmd.Flags().BoolVar(&update, "update", false, "get the newest one even if the cache has a kernel")
+	return cmd
 }

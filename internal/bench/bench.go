@@ -15,6 +15,7 @@ import (
 	"text/tabwriter"
 	"time"
 
+	"github.com/torpor-sandbox/torpor/internal/engine/gvisor"
 	"github.com/torpor-sandbox/torpor/internal/hostinfo"
 	"github.com/torpor-sandbox/torpor/internal/version"
 )
@@ -23,6 +24,9 @@ import (
 type Config struct {
 	// Dir is on the file system to measure. A run leaves nothing in it.
 	Dir string
+	// Engine is the one to measure. Args are passed on to each server.
+	Engine string
+	Args   []string
 	// Samples is how often each time is measured.
 	Samples int
 	// Only, if not empty, names the measures to take.
@@ -59,13 +63,15 @@ func (r Result) judged() Result {
 
 // Report is a whole run.
 type Report struct {
-	Version string   `json:"version"`
-	Engine  string   `json:"engine"`
-	CPU     string   `json:"cpu"`
-	Cores   int      `json:"cores"`
-	Pool    int      `json:"pool"`
-	Samples int      `json:"samples"`
-	Results []Result `json:"results"`
+	Version string `json:"version"`
+	Engine  string `json:"engine"`
+	CPU     string `json:"cpu"`
+	Cores   int    `json:"cores"`
+	Pool    int    `json:"pool"`
+	Samples int    `json:"samples"`
+	// Emulated is set if the guests ran without hardware support, so that their times say nothing of KVM.
+	Emulated bool     `json:"emulated,omitempty"`
+	Results  []Result `json:"results"`
 }
 
 type measure struct {
@@ -78,10 +84,17 @@ var measures = []measure{
 	{"pause", (*rig).pause}, {"fork", (*rig).fork}, {"files", (*rig).files}, {"store", (*rig).store},
 }
 
+func measuresOf(engine string) []measure {
+	if engine == gvisor.Name {
+		return measures
+	}
+	return machineMeasures
+}
+
 // Names lists what Config.Only may hold.
-func Names() []string {
+func Names(engine string) []string {
 	var names []string
-	for _, m := range measures {
+	for _, m := range measuresOf(engine) {
 		names = append(names, m.name)
 	}
 	return names
@@ -91,7 +104,8 @@ func Names() []string {
 // keeps the measures as short as their descriptions.
 type rig struct {
 	Config
-	ctx context.Context
+	ctx      context.Context
+	emulated bool
 	// cleanups run, last first, when the measure ends.
 	cleanups []func()
 }
@@ -114,18 +128,18 @@ func (r *rig) later(cleanup func()) { r.cleanups = append(r.cleanups, cleanup) }
 // Run takes the measures.
 func Run(ctx context.Context, cfg Config) (Report, error) {
 	cpu, _ := hostinfo.CPU()
-	report := Report{Version: version.Version, Engine: "gvisor", CPU: cpu, Cores: runtime.NumCPU(), Pool: poolSize, Samples: cfg.Samples}
+	report := Report{Version: version.Version, Engine: cfg.Engine, CPU: cpu, Cores: runtime.NumCPU(), Pool: poolSize, Samples: cfg.Samples}
 	for _, name := range cfg.Only {
-		if !slices.Contains(Names(), name) {
-			return report, fmt.Errorf("there is no measure %q; choose from %s", name, strings.Join(Names(), ", "))
+		if !slices.Contains(Names(cfg.Engine), name) {
+			return report, fmt.Errorf("there is no measure %q; choose from %s", name, strings.Join(Names(cfg.Engine), ", "))
 		}
 	}
-	for _, m := range measures {
+	for _, m := range measuresOf(cfg.Engine) {
 		if len(cfg.Only) > 0 && !slices.Contains(cfg.Only, m.name) {
 			continue
 		}
 		fmt.Fprintf(cfg.Progress, "Measuring %s\n", m.name)
-		results, err := take(ctx, cfg, m)
+		results, err := take(ctx, cfg, m, &report)
 		if err != nil {
 			return report, fmt.Errorf("measuring %s: %w", m.name, err)
 		}
@@ -136,7 +150,7 @@ func Run(ctx context.Context, cfg Config) (Report, error) {
 	return report, nil
 }
 
-func take(ctx context.Context, cfg Config, m measure) (results []Result, err error) {
+func take(ctx context.Context, cfg Config, m measure, report *Report) (results []Result, err error) {
 	if cfg.Dir, err = os.MkdirTemp(cfg.Dir, "torpor-bench-"); err != nil {
 		return nil, err
 	}
@@ -153,7 +167,9 @@ func take(ctx context.Context, cfg Config, m measure) (results []Result, err err
 		}
 		err = errors.Join(err, os.RemoveAll(cfg.Dir))
 	}()
-	return m.run(r), nil
+	results = m.run(r)
+	report.Emulated = report.Emulated || r.emulated
+	return results, nil
 }
 
 func (r *rig) newDir(name string) string {
@@ -192,6 +208,9 @@ func (r *rig) few() int { return max(r.Samples/3, 1) }
 // WriteTable prints the report for a person.
 func (report Report) WriteTable(w io.Writer) {
 	fmt.Fprintf(w, "Torpor %s, %s, %d cores of %s, pool of %d, medians\n\n", report.Version, report.Engine, report.Cores, report.CPU, report.Pool)
+	if report.Emulated {
+		fmt.Fprint(w, "The guests were emulated. These times say nothing of a host with KVM.\n\n")
+	}
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(table, "MEASURE\tTORPOR\tBASELINE\tRATIO\tTARGET\t")
 	for _, r := range report.Results {

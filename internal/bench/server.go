@@ -14,6 +14,7 @@ import (
 
 	"github.com/torpor-sandbox/torpor/api"
 	"github.com/torpor-sandbox/torpor/client"
+	"github.com/torpor-sandbox/torpor/internal/hostinfo"
 	"github.com/torpor-sandbox/torpor/internal/local"
 )
 
@@ -32,7 +33,7 @@ type server struct {
 // address it has the default settings.
 func (r *rig) serve(dir string, args ...string) *server {
 	s := &server{rig: r, data: filepath.Join(dir, "data")}
-	cmd := exec.Command(get(os.Executable()), append([]string{"serve", "--data", s.data, "--listen", "127.0.0.1:0"}, args...)...)
+	cmd := exec.Command(get(os.Executable()), slices.Concat([]string{"serve", "--data", s.data, "--listen", "127.0.0.1:0", "--engine", r.Engine}, r.Args, args)...)
 	// The operator's own store and limits are no part of this.
 	cmd.Env = slices.DeleteFunc(os.Environ(), func(v string) bool {
 		return strings.HasPrefix(v, "TORPOR_") && !strings.HasPrefix(v, "TORPOR_CACHE=")
@@ -71,6 +72,12 @@ func (r *rig) serve(dir string, args ...string) *server {
 		}
 		return false
 	})
+	for _, file := range get(filepath.Glob(filepath.Join(s.data, "builds", "*", "accelerator"))) {
+		r.emulated = string(get(os.ReadFile(file))) != "kvm"
+	}
+	if model, _ := hostinfo.CPU(); strings.Contains(model, "QEMU TCG") {
+		r.emulated = true
+	}
 	s.awaitPool()
 	return s
 }

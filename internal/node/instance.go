@@ -221,13 +221,11 @@ func (n *Node) setUp(ctx context.Context, inst *instance) error {
 
 // track begins to watch over an instance whose guest has started.
 func (n *Node) track(inst *instance) {
-	inst.agent = agentrpc.NewClient(func(ctx context.Context) (net.Conn, error) {
-		return inst.link.Dial(ctx, agentrpc.Port)
-	})
+	dial := inst.link.Dial
 	if inst.features.OwnKernel {
-		inst.guest = &machine{Guest: inst.guest, inst: inst}
-		inst.agent = agentrpc.NewClient(inst.dialMachine)
+		inst.guest, dial = &machine{Guest: inst.guest, inst: inst}, inst.link.DialMachine
 	}
+	inst.agent = agentrpc.NewClient(func(ctx context.Context) (net.Conn, error) { return dial(ctx, agentrpc.Port) })
 	for _, pid := range inst.spec.Cgroup.PIDs() {
 		// If the whole host runs out of memory, a guest goes before the server.
 		_ = os.WriteFile("/proc/"+strconv.Itoa(pid)+"/oom_score_adj", []byte("500"), 0)

@@ -4,7 +4,6 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
-	"net"
 	"sync/atomic"
 	"time"
 
@@ -71,19 +70,6 @@ func (inst *instance) wake(ctx context.Context, restored bool) error {
 		return m.wake(ctx, restored)
 	}
 	return nil
-}
-
-// dialMachine connects to a machine's agent. A machine that is starting drops the
-// first packet, and TCP would wait a second or more to send it again.
-func (inst *instance) dialMachine(ctx context.Context) (net.Conn, error) {
-	for patience := 20 * time.Millisecond; ; patience = min(patience*5/4, 10*time.Second) {
-		attempt, cancel := context.WithTimeout(ctx, patience)
-		conn, err := inst.link.Dial(attempt, agentrpc.Port)
-		cancel()
-		if ctx.Err() != nil || !errors.Is(err, context.DeadlineExceeded) {
-			return conn, err
-		}
-	}
 }
 
 // incremental returns the guest if its checkpoints build on each other.
