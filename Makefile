@@ -32,6 +32,7 @@ setup-test:
 
 payload: $(GVISOR) | setup
 	go build -ldflags '-s -w' -o $(PAYLOAD)/guest/agent ./cmd/torpor-agent
+	@cp internal/payload/dockerd.sh $(PAYLOAD)/guest/dockerd
 
 # gVisor has a module of its own, so that our dependencies never change its build.
 $(PAYLOAD)/runsc: tools/gvisor/go.mod | setup

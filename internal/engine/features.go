@@ -18,12 +18,14 @@ const (
 	FUSE     = "fuse"
 	Nftables = "nftables"
 	Docker   = "docker"
+	// DockerBridge is containers on networks of their own, with published ports.
+	DockerBridge = "docker-bridge"
 	// Modules are the Linux kernel's, and with them its loop devices, tun and bridges.
 	Modules = "kernel-modules"
 )
 
 // AllOffers lists them all.
-var AllOffers = []string{Sudo, FUSE, Nftables, Docker, Modules}
+var AllOffers = []string{Sudo, FUSE, Nftables, Docker, DockerBridge, Modules}
 
 // MachineMiB is the memory of a machine of that size. Its kernel and agent come
 // on top, so that commands can use as much as under any other engine.

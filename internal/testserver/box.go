@@ -32,6 +32,9 @@ func (s *Server) Box(t testing.TB, created api.Sandbox) *Box {
 	return &Box{Sandbox: s.Client.Sandbox(created.ID), Created: created, t: t}
 }
 
+// For returns the same sandbox for a subtest.
+func (b *Box) For(t testing.TB) *Box { return &Box{Sandbox: b.Sandbox, Created: b.Created, t: t} }
+
 // Sh runs a shell line that must succeed, and returns its trimmed output.
 func (b *Box) Sh(line string) string {
 	b.t.Helper()

@@ -30,3 +30,12 @@ func RequireEngine(t testing.TB, name string) {
 
 // Machine reports whether the sandbox has a kernel of its own.
 func (b *Box) Machine() bool { return b.Created.Engine != "gvisor" }
+
+// Rounds is how often to repeat something in the sandbox: full times, but a fifth
+// of that in a machine, which may be emulated, unless the long tests are asked for.
+func (b *Box) Rounds(full int) int {
+	if b.Machine() && os.Getenv("TORPOR_TEST_LONG") == "" {
+		return max(full/5, 2)
+	}
+	return full
+}

@@ -21,13 +21,13 @@ const insideVariable = "TORPOR_TEST_INSIDE"
 
 // Main is the TestMain of a package that starts servers. It runs the tests in
 // network and mount namespaces of their own.
-func Main(m *testing.M) {
+func Main(m *testing.M, tools ...Tools) {
 	var err error
 	switch {
 	case unavailable() != nil:
 		// Each test that needs a server says why it cannot have one.
 	case os.Getenv(insideVariable) == "":
-		err = reexec()
+		err = reexec(tools)
 	default:
 		err = furnish()
 	}
@@ -40,10 +40,15 @@ func Main(m *testing.M) {
 	os.Exit(m.Run())
 }
 
-func reexec() error {
-	// The template and the kernel need the network, once.
+func reexec(tools []Tools) error {
+	// The template, the kernel and the tools need the network, once.
 	if out, err := exec.Command(Binary(), "engine", "install", "kernel").CombinedOutput(); err != nil {
 		return fmt.Errorf("%w: %s", err, out)
+	}
+	for _, t := range tools {
+		if err := t.fetch(); err != nil {
+			return err
+		}
 	}
 	runtime.LockOSThread() // Pdeathsig follows the thread.
 	cmd := exec.Command("/proc/self/exe", os.Args[1:]...)

@@ -114,7 +114,7 @@ func TestSnapshots(t *testing.T) {
 			ts.Must(t, err)
 			lines, ended := &sequence{}, make(chan error, 1)
 			go func() { _, err := stream.Wait(t.Context(), lines, nil); ended <- err }()
-			for i := range 50 {
+			for i := range source.Rounds(50) {
 				snap := snapshotOf(t, source, api.SnapshotRequest{})
 				if i%10 == 0 || os.Getenv("TORPOR_TEST_LONG") != "" {
 					child := s.Create(t, api.CreateRequest{FromSnapshot: snap.ID})

@@ -20,7 +20,7 @@ func TestPauseAndResume(t *testing.T) {
 			box := s.Create(t, api.CreateRequest{})
 			box.StartCounter()
 			depths := []api.Sleep{api.SleepMemory, api.SleepDisk, api.SleepMemory, api.SleepDisk, api.SleepStore}
-			for round := 1; round <= 20; round++ {
+			for round := 1; round <= max(box.Rounds(20), len(depths)); round++ {
 				box.Sh(fmt.Sprintf("echo %d >/tmp/round-%[1]d", round))
 				depth := depths[round%len(depths)]
 				ts.Must(t, box.Sleep(t.Context(), depth))
@@ -76,7 +76,7 @@ func TestPauseAndResume(t *testing.T) {
 		t.Run("a hundred races leave one guest and a true state", func(t *testing.T) {
 			box := s.Create(t, api.CreateRequest{})
 			box.StartCounter()
-			for round := range 100 {
+			for round := range box.Rounds(100) {
 				var racers sync.WaitGroup
 				racers.Go(func() { _ = box.Pause(t.Context()) })
 				racers.Go(func() {
@@ -118,7 +118,9 @@ func TestPauseAndResume(t *testing.T) {
 				box := s.Create(t, api.CreateRequest{Name: name})
 				box.Sh("echo kept >file; sleep 1000 &")
 				ts.Must(t, box.Sleep(t.Context(), api.SleepDisk))
-				file := largestMemoryFile(t, filepath.Join(s.Data, "sandboxes", box.ID))
+				dir := filepath.Join(s.Data, "sandboxes", box.ID)
+				ts.Eventually(t, "its memory is one file", func() bool { layers, _ := filepath.Glob(dir + "/ram.*"); return len(layers) == 0 })
+				file := largestMemoryFile(t, dir)
 				ts.Must(t, harm(file))
 				box.Expect("cat file; pgrep -c sleep || true", "kept\n0")
 				if state := box.State(); state.LastResume != "disk" || !strings.Contains(state.LastResumeReason, filepath.Base(file)) {
@@ -284,7 +286,7 @@ while open("/dev/shm/ask").read():
     print(digest.hexdigest(), file=open("/dev/shm/answer", "w"))
 ' >/dev/null 2>&1 &`, dataMiB))
 		want := box.Sh(ts.CountCommand)
-		for range 10 {
+		for range box.Rounds(10) {
 			ts.Must(t, box.Sleep(t.Context(), api.SleepDisk))
 			box.Expect(ts.CountCommand, want)
 		}

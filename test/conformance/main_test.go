@@ -9,7 +9,7 @@ import (
 	"github.com/torpor-sandbox/torpor/internal/testserver"
 )
 
-func TestMain(m *testing.M) { testserver.Main(m) }
+func TestMain(m *testing.M) { testserver.Main(m, systemTools, dockerTools) }
 
 // eachEngine runs fn as a subtest on a new server for each engine.
 func eachEngine(t *testing.T, opts testserver.Options, fn func(t *testing.T, s *testserver.Server)) {

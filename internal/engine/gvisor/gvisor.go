@@ -43,7 +43,7 @@ func (*Engine) Name() string { return Name }
 
 // Features implements engine.Engine.
 func (*Engine) Features() engine.Features {
-	return engine.Features{MaxVCPU: 64, OverheadMiB: 48, Offers: []string{engine.Sudo, engine.FUSE}}
+	return engine.Features{MaxVCPU: 64, OverheadMiB: 48, Offers: []string{engine.Sudo, engine.FUSE, engine.Docker}}
 }
 
 // Build implements engine.Engine.
