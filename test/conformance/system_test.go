@@ -60,6 +60,8 @@ func docker(t *testing.T, box *ts.Box) {
 	daemon, network, address := "/.torpor/dockerd", "--network host", "127.0.0.1:80"
 	if box.Machine() {
 		daemon, network, address = "dockerd", "--publish 8080:80", "169.254.77.2:8080"
+		// The daemon would give a containerd of its own too little time, under emulation.
+		box.Sh("containerd >/dev/null 2>&1 & until [ -S /run/containerd/containerd.sock ]; do kill -0 $! || exit; sleep 1; done")
 	}
 	box.Sh(fmt.Sprintf(`ln -s iptables-nft /usr/sbin/iptables; %s >/tmp/log 2>&1 &
 		until [ -S /run/docker.sock ] && docker version >/dev/null; do kill -0 $! || { tail /tmp/log; exit 1; }; sleep 1; done`, daemon))
