@@ -1,6 +1,7 @@
 package sshd
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -148,19 +149,57 @@ func (s *session) start(ctx context.Context) {
 		s.finish(client.Exit{}, err)
 		return
 	}
-	terminal := s.req.Terminal != (api.TerminalSize{})
+	running, fail := context.WithCancelCause(context.Background())
+	if s.req.Terminal != (api.TerminalSize{}) {
+		go io.Copy(s.stream, s.channel) //nolint:errcheck // A terminal's input has no end.
+	} else {
+		go s.copyInput(running, fail)
+	}
 	go func() {
-		if _, err := io.Copy(s.stream, s.channel); err == nil && !terminal {
-			_ = s.stream.CloseStdin()
-		}
-	}()
-	go func() {
-		exit, err := s.stream.Wait(context.Background(), s.channel, s.channel.Stderr())
+		defer fail(nil)
+		exit, err := s.stream.Wait(running, s.channel, s.channel.Stderr())
 		if err == nil {
 			close(s.ended)
 		}
 		s.finish(exit, err)
 	}()
+}
+
+// copyInput has each piece acknowledged. The stream could lose one with its
+// connection and go on, which would leave a hole in someone's file.
+func (s *session) copyInput(ctx context.Context, fail context.CancelCauseFunc) {
+	buffer := make([]byte, 1<<20)
+	var err error
+	for ended := false; !ended && err == nil; {
+		n, readErr := s.channel.Read(buffer)
+		if ended = readErr != nil; ended && !s.awaitActive(ctx) {
+			return
+		}
+		err = s.sandbox.WriteStdin(ctx, s.stream.ProcessID, bytes.NewReader(bytes.Clone(buffer[:n])), ended)
+	}
+	// A command may close its input early, or end; its exit tells the rest.
+	if code := client.Code(err); err == nil || code == "not_found" || (code == "conflict" && strings.Contains(err.Error(), "stdin")) {
+		_, _ = io.Copy(io.Discard, s.channel)
+	} else {
+		fail(fmt.Errorf("the command's input was cut short: %w", err))
+	}
+}
+
+// awaitActive keeps a client's leaving, which also ends its input, from waking the sandbox.
+func (s *session) awaitActive(ctx context.Context) bool {
+	for !s.active(ctx) {
+		select {
+		case <-ctx.Done():
+			return false
+		case <-time.After(time.Second):
+		}
+	}
+	return true
+}
+
+func (s *session) active(ctx context.Context) bool {
+	state, err := s.sandbox.Get(ctx)
+	return err == nil && state.Status == api.StatusActive
 }
 
 func (s *session) finish(exit client.Exit, err error) {
@@ -181,7 +220,7 @@ func (s *session) finish(exit client.Exit, err error) {
 func (s *session) signal(name string) {
 	ctx, cancel := context.WithTimeout(context.Background(), signalLimit)
 	defer cancel()
-	if state, err := s.sandbox.Get(ctx); err == nil && state.Status == api.StatusActive {
+	if s.active(ctx) {
 		_ = s.sandbox.Signal(ctx, s.stream.ProcessID, name)
 	}
 }

@@ -86,8 +86,7 @@ func TestLogin(t *testing.T) {
 		torpor cp hosts other:; torpor cp other:hosts - | cmp - hosts
 		torpor snapshot other --name before >/dev/null
 		torpor exec other 'rm hosts'; torpor rollback other before >/dev/null
-		torpor export other other.torpor >/dev/null; torpor import other.torpor --name copy >/dev/null
-		torpor exec copy ls
+		torpor exec $(torpor fork other --name copy) ls
 		torpor rm other copy >/dev/null
 		torpor ssh dev echo by ssh
 		torpor ssh-config >config

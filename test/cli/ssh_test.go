@@ -1,11 +1,12 @@
 package cli
 
 import (
+	"errors"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"syscall"
+	"testing"
 
 	"github.com/torpor-sandbox/torpor/api"
 	"github.com/torpor-sandbox/torpor/internal/testserver"
@@ -30,6 +31,7 @@ func testSSH(u user) {
 	u.equal(u.feed("in\x00put", "ssh", "dev", "cat; echo oops >&2; exit 7").exits(7, "oops"), "in\x00put")
 	u.equal(u.feed("echo $((6 * 7))", "ssh", "dev", "-T").exits(0), "42\n")
 	u.equal(u.ok("ssh", "dev", "-o", "SetEnv=GREETING=hello LC_ALL=xx_XX", "echo $GREETING $LC_ALL"), "hello")
+	u.equal(u.feed(strings.Repeat("y\n", 3<<20), "ssh", "dev", "head -1; exec <&-; sleep 0.2; exit 4").exits(4), "y\n")
 	u.try("ssh", "nobody").exits(125, `there is no sandbox "nobody"`)
 	u.try("ssh", "dev", "echo \xff").exits(255, "not UTF-8")
 	u.try("ssh", "dev", "-o", "ExitOnForwardFailure=yes", "-NR", "4001:localhost:4001").exits(255, "ssh -R is not supported")
@@ -59,10 +61,21 @@ func testSSH(u user) {
 	j.exits(255)
 	u.awaitGone(box, "sleep")
 	box.Expect("pgrep -cx tail", "1")
-	u.start(exec.Command("ssh", "-F", filepath.Join(u.dir, "config"), "alice@dev.torpor", "true")).exits(255, "root@")
+	u.start(u.program("ssh", "-F", "config", "alice@dev.torpor", "true")).exits(255, "root@")
+
+	// Leaving does not wake it.
+	cmd := u.command("ssh", "dev", "echo ready; cat")
+	_, err := cmd.StdinPipe()
+	testserver.Must(u, err)
+	j = u.start(cmd)
+	j.await("ready")
+	u.ok("pause", "dev")
+	testserver.Must(u, j.cmd.Process.Signal(syscall.SIGTERM))
+	j.exits(255)
+	u.equal(box.State().Status, api.StatusPaused)
 
 	// An editor keeps a shell open, and forwards ports beside it.
-	cmd := u.command("ssh", "dev", "-T", "-L", "14000:localhost:4000", "-L", "14001:[::1]:3999", "-D", "14002")
+	cmd = u.command("ssh", "dev", "-T", "-L", "14000:localhost:4000", "-L", "14001:[::1]:3999", "-D", "14002")
 	input, err := cmd.StdinPipe()
 	testserver.Must(u, err)
 	j = u.start(cmd)
@@ -121,4 +134,26 @@ func testSSHFiles(u user) {
 		cmp back tree/large`)
 	u.has(listing, "-rw-------", "3000000", "link")
 	box.Expect("readlink d/link; test ! -e at-home", "two")
+}
+
+func TestSSHWhenTheServerDies(t *testing.T) {
+	testserver.RequirePrograms(t, "ssh")
+	server := testserver.New(t, testserver.Options{})
+	u := newUser(t, server)
+	u.ok("create", "dev")
+	cmd := u.command("ssh", "dev", "echo ready; cat")
+	input, err := cmd.StdinPipe()
+	testserver.Must(t, err)
+	quiet := u.start(cmd)
+	sending := u.feed(strings.Repeat("x", 4<<20), "ssh", "dev", "head -c 1 >/dev/null; echo ready; sleep 600")
+	quiet.await("ready")
+	sending.await("ready")
+
+	// Input on its way is never dropped in silence, and a quiet session lives on.
+	server.Kill()
+	sending.exits(255, "input was cut short")
+	server.Start()
+	_, err = input.Write([]byte("still here\n"))
+	testserver.Must(t, errors.Join(err, input.Close()))
+	u.equal(quiet.exits(0), "ready\nstill here\n")
 }
