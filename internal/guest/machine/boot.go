@@ -139,7 +139,7 @@ func connect(cfg Config) error {
 		netlink.LinkSetUp(lo),
 		netlink.AddrAdd(eth, &netlink.Addr{IPNet: &net.IPNet{IP: cfg.Address.AsSlice(), Mask: net.CIDRMask(30, 32)}}),
 		netlink.LinkSetUp(eth),
-		netlink.NeighAdd(&netlink.Neigh{LinkIndex: index, State: netlink.NUD_PERMANENT, IP: cfg.Gateway.AsSlice(), HardwareAddr: cfg.GatewayMAC}),
+		netlink.NeighSet(&netlink.Neigh{LinkIndex: index, State: netlink.NUD_PERMANENT, IP: cfg.Gateway.AsSlice(), HardwareAddr: cfg.GatewayMAC}),
 		netlink.RouteAdd(&netlink.Route{LinkIndex: index, Gw: cfg.Gateway.AsSlice()}),
 	)
 }
