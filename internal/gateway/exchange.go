@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -103,7 +104,7 @@ func dropHopHeaders(h http.Header) {
 	}
 }
 
-// admit applies the rules and then the secrets. Any later terms see the exchange.
+// admit applies the secrets and the rules. Any later terms see the exchange.
 func (x *exchange) admit() error {
 	s := x.s
 	s.l.judging.Lock()
@@ -112,35 +113,38 @@ func (x *exchange) admit() error {
 	if t == nil {
 		return errNoTerms
 	}
-	for _, d := range t.keys.Disguises(s.name) {
+	host, err := s.name, x.misdirected()
+	if err != nil {
+		host = ""
+	}
+	var undo []egress.Disguise
+	if s.secure {
+		x.uses, undo = t.keys.Swap(host, x.out.Header)
+	}
+	for _, d := range append(undo, t.keys.Disguises(s.name)...) { // the stand-ins in use go first
 		x.scrubber.Add(string(d.Real), d.Shown)
 	}
-	for _, claim := range []string{s.sni, egress.CanonicalName(hostOnly(x.in.Host))} {
-		if claim != "" && claim != s.host() {
-			x.uses, _ = t.keys.Swap("", x.out.Header)
-			return mismatch(netip.Addr{}, "a connection to %s asked for %.253q; connect to each host by its own name", s.host(), claim)
-		}
-	}
-	if x.in.Method == http.MethodConnect || x.in.URL.Opaque != "" {
-		return &refusal{match: egress.MatchProtocol, reason: s.host() + " has a secret or HTTP rules, so a request to it must be for a path"}
-	}
-	if err := x.objection(t, s.name); err != nil {
-		x.uses, _ = t.keys.Swap(s.name, x.out.Header.Clone())
+	if err = cmp.Or(err, x.objection(t, s.name)); err != nil {
 		return err
-	}
-	if s.secure {
-		var undo []egress.Disguise
-		if x.uses, undo = t.keys.Swap(s.name, x.out.Header); len(undo) > 0 {
-			x.scrubber = scrub.Replacer{} // the stand-ins in use go first
-			for _, d := range append(undo, t.keys.Disguises(s.name)...) {
-				x.scrubber.Add(string(d.Real), d.Shown)
-			}
-		}
 	}
 	if s.exchanges == nil {
 		s.exchanges = map[*exchange]struct{}{}
 	}
 	s.exchanges[x] = struct{}{}
+	return nil
+}
+
+// misdirected refuses a request that is not for a path of the host that was dialled.
+func (x *exchange) misdirected() error {
+	host := x.s.host()
+	for _, claim := range []string{x.s.sni, egress.CanonicalName(hostOnly(x.in.Host))} {
+		if claim != "" && claim != host {
+			return mismatch(netip.Addr{}, "a connection to %s asked for %.253q; connect to each host by its own name", host, claim)
+		}
+	}
+	if x.in.Method == http.MethodConnect || x.in.URL.Opaque != "" {
+		return &refusal{match: egress.MatchProtocol, reason: host + " is intercepted, so a request to it must be for a path"}
+	}
 	return nil
 }
 

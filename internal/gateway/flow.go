@@ -82,7 +82,9 @@ func (l *Link) proxy(ctx context.Context, guest *net.TCPConn, dst netip.AddrPort
 		delete(l.flows, f)
 	}()
 
-	outside, err := f.connect(ctx, t)
+	var outside uplink
+	var err error
+	apart(func() { outside, err = f.connect(ctx, t) })
 	if r, ok := errors.AsType[*refusal](err); ok {
 		f.turnAway(ctx, f.guestSide(), r)
 		return false
@@ -103,6 +105,14 @@ func (l *Link) proxy(ctx context.Context, guest *net.TCPConn, dst netip.AddrPort
 		f.pass(ctx, nil, outside.Conn)
 	}
 	return true
+}
+
+// apart runs fn on a stack of its own. Setting a connection up takes a deep one,
+// which the goroutine that lasts as long as the connection would keep.
+func apart(fn func()) {
+	var wg sync.WaitGroup
+	wg.Go(fn)
+	wg.Wait()
 }
 
 // amend changes what the flow is doing, unless the terms in force forbid that.

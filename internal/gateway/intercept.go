@@ -49,7 +49,9 @@ type session struct {
 // intercept serves a connection to a host that has a secret or HTTP rules.
 func (f *flow) intercept(ctx context.Context, outside uplink) {
 	guest := f.guestSide()
-	o, greeting := raceOpening(guest, outside.Conn)
+	var o opening
+	var greeting []byte
+	apart(func() { o, greeting = raceOpening(guest, outside.Conn) })
 	protocols, web := o.hello.Web()
 	s := &session{flow: f, ctx: ctx, forwarder: outside.forwarder, spare: outside.Conn, uplinks: []net.Conn{outside.Conn}}
 	var conn net.Conn = &replayed{guest, o.bytes}
@@ -60,7 +62,7 @@ func (f *flow) intercept(ctx context.Context, outside uplink) {
 		return
 	case o.protocol == sniff.TLS && web:
 		s.secure, s.sni, s.protocols = true, egress.CanonicalName(o.hello.ServerName), protocols
-		if conn = s.meet(conn, o.hello); conn == nil {
+		if apart(func() { conn = s.meet(conn, o.hello) }); conn == nil {
 			return
 		}
 	case len(o.bytes)+len(greeting) > 0 && f.refuseOther():
@@ -145,6 +147,7 @@ func (s *session) serve(guest *guestSide, conn net.Conn) {
 		DialContext: s.take, DialTLSContext: s.take, Proxy: http.ProxyURL(s.forwarder),
 		ForceAttemptHTTP2: slices.Contains(s.protocols, "h2"), HTTP2: &h2,
 		MaxConnsPerHost: maxUplinks, MaxResponseHeaderBytes: maxReplyHead, DisableCompression: true, ExpectContinueTimeout: time.Second,
+		ReadBufferSize: 2048, WriteBufferSize: 2048, // an idle connection keeps them, and large pieces go past them
 	}
 	stop := context.AfterFunc(s.ctx, s.closeUplinks)
 	serveHTTP(s.ctx, guest, conn, s.handle)

@@ -1,7 +1,6 @@
 package gateway
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"io"
@@ -89,7 +88,7 @@ func (x *exchange) deliver(reply *http.Response) {
 	x.closeIfUploading()
 	if err := x.deliverBody(reply, codings, bodiless); err != nil {
 		if !x.in.ProtoAtLeast(1, 1) {
-			x.s.end(nil) // it has no other way to tell that the body is cut short
+			x.s.guest.Close() // only a reset tells it that the body is cut short
 		}
 		panic(http.ErrAbortHandler)
 	}
@@ -115,23 +114,17 @@ func (x *exchange) deliverBody(reply *http.Response, codings scrub.Codings, bodi
 	}
 	buf := pieces.Get().(*[pieceSize]byte)
 	defer pieces.Put(buf)
-	body := io.Reader(reply.Body)
-	if len(codings) == 0 && 0 < reply.ContentLength && reply.ContentLength <= pieceSize {
-		// A short body that comes in one piece keeps its length, and goes in one write.
-		n, err := body.Read(buf[:])
-		if int64(n) == reply.ContentLength {
-			whole := x.scrubber.Bytes(buf[:n])
-			header.Set("Content-Length", strconv.Itoa(len(whole)))
-			x.w.WriteHeader(reply.StatusCode)
-			if _, err = x.w.Write(whole); err == nil {
-				_, err = io.Copy(io.Discard, body)
-			}
+	if size := reply.ContentLength; len(codings) == 0 && 0 < size && size <= pieceSize && !strings.HasPrefix(header.Get("Content-Type"), "text/event-stream") {
+		// A short body of known length keeps one, and goes in a single write.
+		if _, err := io.ReadFull(reply.Body, buf[:size]); err != nil {
 			return err
 		}
-		if err != nil {
-			return err
-		}
-		body = io.MultiReader(bytes.NewReader(bytes.Clone(buf[:n])), body)
+		whole := x.scrubber.Bytes(buf[:size])
+		header.Set("Content-Length", strconv.Itoa(len(whole)))
+		x.w.WriteHeader(reply.StatusCode)
+		_, writeErr := x.w.Write(whole)
+		_, err := io.Copy(io.Discard, reply.Body) // for the trailers
+		return errors.Join(writeErr, err)
 	}
 	if !x.scrubber.Empty() {
 		header.Del("Content-Length")
@@ -146,7 +139,7 @@ func (x *exchange) deliverBody(reply *http.Response, codings scrub.Codings, bodi
 	if err := guest.Flush(); err != nil {
 		return err
 	}
-	body, err := codings.Decode(body)
+	body, err := codings.Decode(reply.Body)
 	if err != nil {
 		return err
 	}

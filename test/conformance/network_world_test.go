@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log"
 	"net"
 	"net/http"
 	"net/http/httptest"
@@ -107,7 +108,7 @@ func (w world) serve(t *testing.T, handler http.Handler) (plain, secure int, roo
 	source.Close()
 	root = filepath.Join(t.TempDir(), "root.pem")
 	testserver.Must(t, os.WriteFile(root, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: source.Certificate().Raw}), 0o644))
-	server := &http.Server{Handler: handler, TLSConfig: &tls.Config{Certificates: source.TLS.Certificates, NextProtos: []string{"h2", "http/1.1"}}}
+	server := &http.Server{Handler: handler, ErrorLog: log.New(io.Discard, "", 0), TLSConfig: &tls.Config{Certificates: source.TLS.Certificates, NextProtos: []string{"h2", "http/1.1"}}}
 	t.Cleanup(func() { server.Close() })
 	first, plain := w.listen(t)
 	second, secure := w.listen(t)
