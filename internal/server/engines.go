@@ -80,9 +80,11 @@ func findEngines(ctx context.Context, cfg Config) (e *engines, err error) {
 
 // all lists every engine. A sandbox keeps its own, whichever is the default.
 func (e *engines) all() []engine.Engine {
+	firecracker := e.machines(e.firecracker())
+	firecracker.Usable = func(ctx context.Context) error { return e.probe(ctx, e.firecracker()) }
 	return []engine.Engine{
 		&gvisor.Engine{Programs: e.programs},
-		e.machines(e.firecracker()),
+		firecracker,
 		e.machines(microvm.QEMU{KVM: func(ctx context.Context) bool { return e.probe(ctx, qemuOnKVM) == nil }}),
 	}
 }

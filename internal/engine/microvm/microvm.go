@@ -15,6 +15,7 @@ import (
 	"github.com/torpor-sandbox/torpor/internal/disk"
 	"github.com/torpor-sandbox/torpor/internal/durable"
 	"github.com/torpor-sandbox/torpor/internal/engine"
+	"github.com/torpor-sandbox/torpor/internal/fault"
 	"github.com/torpor-sandbox/torpor/internal/gateway"
 	"github.com/torpor-sandbox/torpor/internal/kernel"
 )
@@ -58,6 +59,8 @@ type Engine struct {
 	Monitor Monitor
 	// Kernel returns the kernel to boot. It may take minutes.
 	Kernel func(context.Context) (kernel.Pack, error)
+	// Usable, if set, says why no guest can run on this host. It is asked before a build.
+	Usable func(context.Context) error
 	// Programs holds the agent, as guest/agent.
 	Programs fs.FS
 }
@@ -76,6 +79,11 @@ func (e *Engine) Features() engine.Features {
 func (e *Engine) Build(ctx context.Context, dir string) (fs.FS, error) {
 	if err := e.Monitor.addTo(ctx, dir); err != nil {
 		return nil, err
+	}
+	if e.Usable != nil {
+		if err := e.Usable(ctx); err != nil {
+			return nil, fault.New(fault.BadRequest, "the engine %s cannot run here: %v", e.Name(), err)
+		}
 	}
 	pack, err := e.Kernel(ctx)
 	if err != nil {
