@@ -71,11 +71,11 @@ func (s *sums) check(path string, want memoryPart, everyByte bool) (got memoryPa
 	}
 	stamp, err := stampOf(path)
 	switch {
-	case err != nil:
+	case err != nil, stamp.size != want.Size:
 	case everyByte:
 		got = memoryPart{Name: want.Name, Size: stamp.size}
 		got.Sum, err = diskSum(path)
-	case stamp.modified == want.Modified && stamp.size == want.Size:
+	case stamp.modified == want.Modified:
 		s.remember(stamp, want.Sum)
 		return want, nil
 	default:
