@@ -82,6 +82,7 @@ type measure struct {
 var measures = []measure{
 	{"create", (*rig).create}, {"exec", (*rig).exec}, {"resume", (*rig).resume}, {"idle", (*rig).idle},
 	{"pause", (*rig).pause}, {"fork", (*rig).fork}, {"files", (*rig).files}, {"store", (*rig).store},
+	{"network", (*rig).network},
 }
 
 func measuresOf(engine string) []measure {

@@ -17,6 +17,7 @@ import (
 // machineMeasures are those of Firecracker and QEMU.
 var machineMeasures = []measure{
 	{"create", (*rig).createMachine}, {"resume", (*rig).resumeMachine}, {"fork", (*rig).forkMemory}, {"pause", (*rig).secondPause},
+	{"network", (*rig).network},
 }
 
 const bareBaseline = "bare restore and exec"
