@@ -77,7 +77,8 @@ func (s *session) choose(req *ssh.Request) bool {
 	case err != nil:
 		return false
 	case req.Type == "exec":
-		s.req.Command, s.req.Args = "/bin/sh", []string{"-c", pickShell + `exec "$SHELL" -c "$0"`, named.Text}
+		// The user's words come first, where torpor ps shows them.
+		s.req.Command, s.req.Args = "/bin/sh", []string{"-c", `eval "$1"`, named.Text, pickShell + `exec "$SHELL" -c "$0"`}
 	case named.Text == "sftp":
 		s.req.Command, s.req.Args = sftpServer, []string{"sftp"}
 	default:

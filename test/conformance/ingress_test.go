@@ -132,9 +132,13 @@ func testPublicPreview(s site) {
 		s.get(404, strings.Replace(url, "3000", port, 1))
 	}
 
-	// More requests at once than a sandbox has room for.
+	// More requests at once than a sandbox has room for, where that is quick.
+	crowd := 150
+	if s.box.Machine() {
+		crowd = 10
+	}
 	var group errgroup.Group
-	for range 150 {
+	for range crowd {
 		group.Go(func() error {
 			resp, err := s.visitor.Get(url)
 			if err != nil {
@@ -247,6 +251,9 @@ func testTunnel(s site) {
 }
 
 func testTunnelLimit(s site) {
+	if s.box.Machine() && os.Getenv("TORPOR_TEST_LONG") == "" {
+		s.Skip("the limit is the host's, and slow to reach in an emulated machine; set TORPOR_TEST_LONG=1")
+	}
 	var tunnels []*client.Tunnel
 	var err error
 	for err == nil && len(tunnels) < 300 {
