@@ -17,8 +17,7 @@ import (
 )
 
 const (
-	// keepIdle is shorter than common servers keep a quiet connection, so that
-	// none closes one under a request. An idle one also keeps its sandbox in use.
+	// keepIdle is short, since an idle connection keeps its sandbox in use.
 	keepIdle = time.Second
 	// headerLimit is how long a server may take to begin its reply.
 	headerLimit = 10 * time.Minute
@@ -39,25 +38,37 @@ type Backend interface {
 
 // Proxy serves previews. Give it the requests whose host Names.IsPreview.
 type Proxy struct {
-	names     Names
-	backend   Backend
-	log       *slog.Logger
-	transport *http.Transport
-	gates     gates
-	recheck   time.Duration
+	names   Names
+	backend Backend
+	log     *slog.Logger
+	// pooled keeps connections for further requests, and fresh does not.
+	pooled, fresh *http.Transport
+	gates         gates
+	recheck       time.Duration
 }
 
 // NewProxy returns a proxy to the backend's sandboxes.
 func NewProxy(names Names, backend Backend, log *slog.Logger) *Proxy {
 	p := &Proxy{names: names, backend: backend, log: log, recheck: recheckInterval}
-	p.transport = &http.Transport{
+	p.pooled = &http.Transport{
 		DialContext: p.dial, DisableCompression: true,
 		MaxConnsPerHost: maxActive, MaxIdleConnsPerHost: maxActive / 4, IdleConnTimeout: keepIdle,
 		ResponseHeaderTimeout: headerLimit, MaxResponseHeaderBytes: 256 << 10, ExpectContinueTimeout: time.Second,
 		// Each write is a call to the agent.
 		WriteBufferSize: 32 << 10,
 	}
+	p.fresh = p.pooled.Clone()
+	p.fresh.DisableKeepAlives = true
 	return p
+}
+
+// transportFor reuses a connection only for a request that can be sent again. A
+// guest that was frozen for a while closes its quiet connections as it thaws.
+func (p *Proxy) transportFor(r *http.Request) *http.Transport {
+	if (r.Method == http.MethodGet || r.Method == http.MethodHead) && r.ContentLength == 0 {
+		return p.pooled
+	}
+	return p.fresh
 }
 
 func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
@@ -99,7 +110,7 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	// Otherwise the first byte of a reply would cut off the request's body.
 	_ = controller.EnableFullDuplex()
 	(&httputil.ReverseProxy{
-		Transport: p.transport, Rewrite: v.rewrite, ModifyResponse: confine, FlushInterval: -1,
+		Transport: p.transportFor(r), Rewrite: v.rewrite, ModifyResponse: confine, FlushInterval: -1,
 		ErrorLog: log.New(io.Discard, "", 0), // A guest's faults are not the operator's.
 		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, err error) {
 			if err = cmp.Or(context.Cause(ctx), err); fault.CodeOf(err) == "" {

@@ -149,7 +149,7 @@ func TestWhatCrosses(t *testing.T) {
 	})
 	resp, seen := r.ask("POST /?a&"+goodLink+"&b=", publicHost, api.HeaderPreviewToken+": good", "X-Forwarded-For: 192.0.2.1",
 		"Cookie: "+secureCookie+`=good; json={"a": 1}`, "Cookie: b=2; "+plainCookie+"=good")
-	want := "/?a&b= " + publicHost + ` map[Content-Length:[0] Cookie:[json={"a": 1}; b=2] X-Forwarded-For:[127.0.0.1] X-Forwarded-Host:[` + publicHost + "] X-Forwarded-Proto:[https]]"
+	want := "/?a&b= " + publicHost + ` map[Connection:[close] Content-Length:[0] Cookie:[json={"a": 1}; b=2] X-Forwarded-For:[127.0.0.1] X-Forwarded-Host:[` + publicHost + "] X-Forwarded-Proto:[https]]"
 	if seen != want {
 		t.Errorf("the app saw %s\nwant %s", seen, want)
 	}
@@ -170,6 +170,20 @@ func TestAppThatMisbehaves(t *testing.T) {
 		resp, said := r.ask("POST "+path+"?"+goodLink, localHost)
 		if resp.StatusCode != http.StatusBadGateway || !strings.HasPrefix(resp.Header.Get("Content-Type"), "text/plain") || !strings.Contains(said, "port 3000") {
 			t.Errorf("%s: %s, %q", path, resp.Status, said)
+		}
+	}
+}
+
+func TestAppThatDropsUsedConnections(t *testing.T) {
+	r := newRig(t, func(w http.ResponseWriter, _ *http.Request) {
+		conn, _, _ := http.NewResponseController(w).Hijack()
+		fmt.Fprint(conn, "HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+		_, _ = conn.Read(make([]byte, 1))
+		_ = conn.Close()
+	})
+	for _, method := range []string{"GET", "GET", "POST", "POST", "GET"} {
+		if resp, said := r.ask(method+" /", localHost, api.HeaderPreviewToken+": good"); resp.StatusCode != http.StatusOK {
+			t.Fatalf("%s: %s", method, said)
 		}
 	}
 }
