@@ -43,8 +43,8 @@ func (f *valueFlags) addFlags(cmd *cobra.Command) {
 		if len(args) > 1 || len(args) == 1 && strings.Contains(args[0], "=") {
 			return usageError(cmd, "the value cannot be an argument; give NAME alone and type it, or use --from-env, --from-file or a pipe")
 		}
-		if cmd.Flags().Changed("from-file") && cmd.Flags().Changed("from-env") {
-			return usageError(cmd, "give --from-env or --from-file, not both")
+		if given := cmd.Flags().Changed; given("from-file") && (given("from-env") || given("env-file")) {
+			return usageError(cmd, "--from-file takes a whole file as the value; give it without --from-env or --env-file")
 		}
 		return takes("NAME")(cmd, args)
 	}

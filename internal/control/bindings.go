@@ -153,7 +153,7 @@ func (bs bindings) adopt(key string, standIns []string) bindings {
 func (c *Control) usableSecret(ctx context.Context, key, name string) (*db.Secret, error) {
 	secret, readable, err := c.cfg.Vault.Named(ctx, name)
 	if errors.Is(err, db.ErrNotFound) {
-		return nil, fault.New(fault.NotFound, "%s must be given the name of a secret, not a value, and %v", key, errNoSecret)
+		return nil, fault.New(fault.NotFound, "no secret has the name that is given for %s; give a name from GET /secrets or torpor secret ls, not a value", key)
 	}
 	if err == nil && !readable {
 		return nil, fault.New(fault.Conflict, "the server's secrets.key does not open the secret %s; put your copy of that file back, or rotate the secret", name)
