@@ -27,6 +27,8 @@ type WakeArgs struct {
 	Now time.Time `json:"now"`
 	// Restored means that the far ends of the guest's connections are gone.
 	Restored bool `json:"restored,omitempty"`
+	// Squeezed is as On in SqueezeArgs. A checkpoint may have been saved either way.
+	Squeezed bool `json:"squeezed,omitempty"`
 	// HoldWrites leaves writers waiting until the next Wake.
 	HoldWrites bool `json:"hold_writes,omitempty"`
 }

@@ -92,7 +92,7 @@ func (n *Node) adopt(ctx context.Context, name string) error {
 	n.attach(sb, inst)
 	_ = errors.Join(inst.limit(false, false), sb.dropMemory())
 	// A machine may be stopped at any of several depths, and a thaw mends them all.
-	inst.frozen = files(inst.spec.Dir).has(frozenMark) && (inst.features.OwnKernel || !answers(ctx, inst, 3*time.Second))
+	inst.frozen = inst.features.OwnKernel || (files(inst.spec.Dir).has(frozenMark) && !answers(ctx, inst, 3*time.Second))
 	if inst.frozen {
 		if err := inst.thaw(ctx); err != nil {
 			n.halt(sb)
@@ -102,7 +102,7 @@ func (n *Node) adopt(ctx context.Context, name string) error {
 	_ = os.Remove(inst.path(frozenMark))
 	greetCtx, cancel := context.WithTimeout(ctx, 10*time.Second)
 	defer cancel()
-	if inst.wake(greetCtx, false) != nil || sb.greet(greetCtx, inst) != nil {
+	if sb.greet(greetCtx, inst) != nil {
 		sb.update(func() { sb.staleHolds = true })
 	}
 	sb.open()

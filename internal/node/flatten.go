@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"github.com/torpor-sandbox/torpor/internal/engine"
-	"github.com/torpor-sandbox/torpor/internal/fault"
 	"github.com/torpor-sandbox/torpor/internal/sparse"
 )
 
@@ -33,9 +32,11 @@ func (n *Node) flatMemory(ctx context.Context, dir files, synced bool) (memory, 
 	}
 	need, _ := sparse.Allocated(string(dir))
 	disk, _ := sparse.Allocated(dir.path(diskFile))
-	if !n.dip(need - disk + elbowRoom) {
-		return m, fault.New(fault.HostCapacity, "the host's disk is too full to merge a checkpoint of %d MiB; free some space or delete sandboxes", (need-disk)>>20)
+	release, err := n.admitFiles(need - disk)
+	if err != nil {
+		return m, err
 	}
+	defer release()
 	saved, err := e.Flatten(ctx, string(dir), m.Config)
 	if err != nil {
 		return m, err

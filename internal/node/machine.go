@@ -24,7 +24,8 @@ type machine struct {
 	// stopped is set from a Freeze to the Thaw. The disk is at rest meanwhile.
 	stopped atomic.Bool
 	// held is set from HoldWrites to ReleaseWrites.
-	held atomic.Bool
+	held     atomic.Bool
+	squeezed atomic.Bool
 }
 
 // Freeze stops the processes and empties the guest's cache before it stops the
@@ -60,11 +61,12 @@ func (m *machine) wake(ctx context.Context, restored bool) error {
 	}
 	entropy := make([]byte, 64)
 	_, _ = rand.Read(entropy)
-	_, _, err := agentrpc.Wake.Exchange(ctx, m.inst, agentrpc.WakeArgs{Now: time.Now(), Restored: restored, HoldWrites: m.held.Load()}, entropy)
+	args := agentrpc.WakeArgs{Now: time.Now(), Restored: restored, Squeezed: m.squeezed.Load(), HoldWrites: m.held.Load()}
+	_, _, err := agentrpc.Wake.Exchange(ctx, m.inst, args, entropy)
 	return err
 }
 
-// wake comes first in a guest that was restored or adopted.
+// wake comes first in a guest that has just started.
 func (inst *instance) wake(ctx context.Context, restored bool) error {
 	if m, ok := inst.guest.(*machine); ok {
 		return m.wake(ctx, restored)
@@ -128,6 +130,9 @@ func (m *machine) ReleaseWrites() error {
 // Squeeze waits only a moment. A slow guest still gets the request, and one that
 // goes on writing is found by the growth of its image.
 func (m *machine) Squeeze(on bool) error {
+	if m.squeezed.Store(on); m.stopped.Load() {
+		return nil // It learns as it wakes.
+	}
 	done := make(chan error, 1)
 	go func() {
 		_, err := agentrpc.Squeeze.Call(context.Background(), m.inst, agentrpc.SqueezeArgs{On: on})

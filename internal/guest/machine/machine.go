@@ -103,6 +103,7 @@ func (m *Machine) wake(args agentrpc.WakeArgs, entropy []byte) (agentrpc.None, [
 		}
 	}
 	m.sockets = nil
+	_ = m.volume.Squeeze(args.Squeezed)
 	if !args.HoldWrites {
 		_ = m.volume.ReleaseWrites() // It fails if they were not held.
 	}
