@@ -227,7 +227,7 @@ func execConcurrent(t *testing.T, _ *testserver.Server, box *testserver.Box) {
 	execMany(t, box, 100, 1)
 }
 
-// execLeaks runs TORPOR_TEST_EXECS commands, by default 1,000.
+// execLeaks runs TORPOR_TEST_EXECS commands, by default up to 1,000.
 func execLeaks(t *testing.T, _ *testserver.Server, box *testserver.Box) {
 	usage := func() (descriptors, cgroups, zombies, kib int) {
 		_, err := fmt.Sscan(box.Sh(`ls /proc/1/fd | wc -l; find /sys/fs/cgroup -type d | wc -l
@@ -235,9 +235,9 @@ func execLeaks(t *testing.T, _ *testserver.Server, box *testserver.Box) {
 		testserver.Must(t, err)
 		return descriptors, cgroups, zombies, kib
 	}
-	count, err := strconv.Atoi(cmp.Or(os.Getenv("TORPOR_TEST_EXECS"), "1000"))
+	count, err := strconv.Atoi(cmp.Or(os.Getenv("TORPOR_TEST_EXECS"), strconv.Itoa(box.Rounds(1000))))
 	testserver.Must(t, err)
-	execMany(t, box, 4, 50)
+	execMany(t, box, 4, box.Rounds(50))
 	descriptors, cgroups, _, kib := usage()
 	execMany(t, box, 4, count/4)
 	testserver.Eventually(t, "the agent holds no more than before", func() bool {
