@@ -114,6 +114,15 @@ func (l *Link) refuseQuery(name, match, reason string) {
 	l.refuse(e)
 }
 
+// recordNoAddress logs what would have been a connection, had the name resolved.
+func (l *Link) recordNoAddress(name string, rcode int) {
+	reason := "the name has no address"
+	if rcode == dns.RcodeServerFailure {
+		reason = "the host's name servers failed or did not answer"
+	}
+	l.journal.record(egress.Event{Kind: egress.KindConnection, Time: time.Now(), Host: name, DstPort: dnsPort, Verdict: egress.Failed, Reason: reason})
+}
+
 func (l *Link) endQuery() {
 	l.g.queries.Release(1)
 	l.queries.Release(1)
@@ -178,6 +187,9 @@ func (l *Link) answer(ctx context.Context, q *dns.Msg) *dns.Msg {
 		if !exists {
 			res := l.g.lookup(ctx, name)
 			reply.Rcode, exists = res.rcode, len(res.addrs) > 0
+			if !exists && question.Qtype == dns.TypeA {
+				l.recordNoAddress(name, res.rcode)
+			}
 		}
 		if question.Qtype == dns.TypeA && exists && name != "" {
 			reply.Answer = []dns.RR{&dns.A{Hdr: header, A: l.names.addr(name).AsSlice()}}

@@ -271,6 +271,10 @@ func TestLogCoversEveryOutcome(t *testing.T) {
 	failed := e.awaitEvent("a failure", func(ev egress.Event) bool { return ev.Verdict == egress.Failed })
 	has(t, fmt.Sprintln(failed.DstIP, failed.MatchRule, failed.Reason), publicV4+" domain", "refused")
 
+	e.set(allow("a.test", "broken.test"))
+	e.ask("udp", publicV4, "broken.test", dns.TypeA)
+	has(t, e.awaitEvent("a failed lookup", func(ev egress.Event) bool { return ev.Host == "broken.test" }).Reason, "name servers failed")
+
 	udp, err := e.dial("udp", e.lookup("a.test"), 443)
 	check(t, err)
 	send(t, udp, "quic")
