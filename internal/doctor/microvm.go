@@ -38,9 +38,9 @@ func probes(cache string) (findings []Finding) {
 			continue
 		}
 		if err := answer.Err(); err != nil {
-			findings = append(findings, noteOf("kvm probe", fmt.Errorf("under %s, %w", engine, err)))
+			findings = append(findings, noteOf("kvm probe", fmt.Errorf("as last tried under %s, %w", engine, err)))
 		} else {
-			findings = append(findings, fine("kvm probe", "under "+engine+", a guest booted on /dev/kvm"))
+			findings = append(findings, fine("kvm probe", "as last tried under "+engine+", a guest boots on /dev/kvm"))
 		}
 	}
 	return findings
