@@ -59,7 +59,7 @@ test: setup-test test-build
 
 # The conformance suite at full size: 4 GiB guests and 2 GiB files.
 test-long: setup-test test-build
-	TORPOR_TEST_LONG=1 TORPOR_TEST_FILE_MIB=2048 $(GO_TEST) -timeout 2h $(TESTFLAGS) ./test/conformance
+	TORPOR_TEST_LONG=1 TORPOR_TEST_FILE_MIB=2048 $(GO_TEST) -timeout 6h -p 1 $(TESTFLAGS) ./test/conformance ./test/transfer
 
 # The full crash test. FAULTS and SEED choose the run.
 FAULTS ?= 1000

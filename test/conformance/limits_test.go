@@ -2,7 +2,9 @@ package conformance
 
 import (
 	"errors"
+	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strconv"
 	"strings"
@@ -57,7 +59,7 @@ func TestLimits(t *testing.T) {
 		})
 
 		abuse("the shell around a hog survives it", func(_ *testing.T, box *ts.Box) {
-			box.Expect(`python3 -c 'import time; data = b"x" * (400 << 20); time.sleep(100)'; echo $?`, "137")
+			box.Expect(`python3 -c 'import time; data = [b"x" * (20 << 20) for _ in range(20)]; time.sleep(100)'; echo $?`, "137")
 		})
 
 		abuse("shared memory is bounded", func(_ *testing.T, box *ts.Box) {
@@ -195,11 +197,13 @@ func TestHostOutOfDisk(t *testing.T) {
 			for _, engine := range ts.Engines() {
 				t.Run(engine, func(t *testing.T) {
 					ts.RequireEngine(t, engine)
-					size := int64(1280)
+					// A machine's checkpoints are larger, and the server's reserve follows the disk's size.
+					size, ballast := int64(1280), int64(1)
 					if engine != "gvisor" {
-						size = 2048 // Its kernel, saved boot and checkpoints are larger.
+						size, ballast = 6144, 3000
 					}
 					dir := ts.FileSystem(t, kind, size)
+					ts.Must(t, exec.Command("fallocate", "-l", fmt.Sprint(ballast, "M"), filepath.Join(dir, "ballast")).Run())
 					outOfDisk(t, ts.New(t, ts.Options{Data: filepath.Join(dir, "data"), Args: []string{"--engine=" + engine}}), dir)
 				})
 			}
