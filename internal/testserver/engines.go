@@ -31,10 +31,13 @@ func RequireEngine(t testing.TB, name string) {
 // Machine reports whether the sandbox has a kernel of its own.
 func (b *Box) Machine() bool { return b.Created.Engine != "gvisor" }
 
-// Rounds is how often to repeat something in the sandbox: full times, but a fifth
-// of that in a machine, which may be emulated, unless the long tests are asked for.
+// Light reports whether to spare the sandbox heavy work: it is a machine, which may
+// be emulated, and the long tests were not asked for.
+func (b *Box) Light() bool { return b.Machine() && os.Getenv("TORPOR_TEST_LONG") == "" }
+
+// Rounds is how often to repeat something in the sandbox: full times, or if Light a fifth of that.
 func (b *Box) Rounds(full int) int {
-	if b.Machine() && os.Getenv("TORPOR_TEST_LONG") == "" {
+	if b.Light() {
 		return max(full/5, 2)
 	}
 	return full

@@ -179,7 +179,6 @@ type gate struct {
 
 	mu      sync.Mutex
 	label   string
-	skip    int
 	reached chan net.Conn
 }
 
@@ -200,8 +199,6 @@ func newGate(t *testing.T) *gate {
 			g.mu.Lock()
 			if line != "step:"+g.label+"\n" {
 				_ = conn.Close()
-			} else if g.skip--; g.skip >= 0 {
-				_ = conn.Close()
 			} else {
 				g.label = ""
 				g.reached <- conn
@@ -212,11 +209,11 @@ func newGate(t *testing.T) *gate {
 	return g
 }
 
-// stop starts cmd, and returns once the step has been passed skip times and is reached again.
-func (g *gate) stop(t *testing.T, cmd *exec.Cmd, label string, skip int) (release func(), exited <-chan error) {
+// stop starts cmd, and returns once it reaches the step.
+func (g *gate) stop(t *testing.T, cmd *exec.Cmd, label string) (release func(), exited <-chan error) {
 	t.Helper()
 	g.mu.Lock()
-	g.label, g.skip = label, skip
+	g.label = label
 	g.mu.Unlock()
 	var out bytes.Buffer
 	cmd.Stdout, cmd.Stderr = &out, &out
@@ -258,7 +255,7 @@ func TestBackupAndRestoreThroughDamageAndInterruption(t *testing.T) {
 	t.Log("a server killed just before the end of a backup adds no generation")
 	s.Env = []string{g.env}
 	s.Start()
-	release, exited := g.stop(t, h.command("backup", dest, "--keep", "1"), "backup-commit", 0)
+	release, exited := g.stop(t, h.command("backup", dest, "--keep", "1"), "backup-commit")
 	h.run(1, argv("backup", dest), "another backup is running")
 	s.Kill()
 	if release(); <-exited == nil {
@@ -267,7 +264,7 @@ func TestBackupAndRestoreThroughDamageAndInterruption(t *testing.T) {
 	s.Start()
 
 	t.Log("a sandbox that wakes while it is read is read again, and work that moves is followed")
-	release, exited = g.stop(t, h.command("backup", dest), "backup-item", 0)
+	release, exited = g.stop(t, h.command("backup", dest), "backup-item")
 	woken.Sh("echo later >/root/later")
 	moved, err := woken.Snapshot(ctx, api.SnapshotRequest{Name: "moved"})
 	must(t, err)

@@ -26,14 +26,14 @@ func TestSecretsThroughRekeyLossAndRestore(t *testing.T) {
 	holder := storeSecret(t, s)
 
 	// With no sandbox, a backup need not copy an image.
-	release, exited := g.stop(t, h.command("backup", dest), "backup-commit", 0)
+	release, exited := g.stop(t, h.command("backup", dest), "backup-commit")
 	h.run(1, argv("rekey"), "a backup")
 	release()
 	must(t, <-exited)
 
 	box, first := s.Create(t, holder), read(keyFile)
 	for _, step := range []string{"rotate-key-added", "rotate-key-sealed"} {
-		_, exited := g.stop(t, h.command("rekey"), step, 0)
+		_, exited := g.stop(t, h.command("rekey"), step)
 		if s.Kill(); <-exited == nil {
 			t.Fatalf("a rotation that died at %s succeeded", step)
 		}

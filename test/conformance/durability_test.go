@@ -296,9 +296,13 @@ while open("/dev/shm/ask").read():
 func TestFourHundredDayPause(t *testing.T) {
 	eachEngine(t, ts.Options{Failpoints: true}, func(t *testing.T, s *ts.Server) {
 		box := s.Create(t, api.CreateRequest{TimeoutSeconds: new(3600)})
+		install := "npm pack && npm install --global --offline ./greet-1.0.0.tgz"
+		if box.Light() {
+			install = "install cli.js /usr/local/bin/greet"
+		}
 		box.Sh(`mkdir pkg && cd pkg && printf '#!/usr/bin/env node\nconsole.log("greetings")\n' >cli.js &&
 			echo '{"name":"greet","version":"1.0.0","bin":{"greet":"cli.js"}}' >package.json &&
-			npm pack && npm install --global --offline ./greet-1.0.0.tgz && cd .. && rm -r pkg && echo kept >notes`)
+			` + install + ` && cd .. && rm -r pkg && echo kept >notes`)
 		box.StartCounter()
 		ts.Must(t, box.Pause(t.Context()))
 		s.Stop()

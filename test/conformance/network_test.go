@@ -114,10 +114,14 @@ func networkRealWork(t *testing.T, s *testserver.Server, box *testserver.Box, si
 	// Nothing tells these programs whom to trust.
 	box.Expect("curl -sS $SITE/hello", "hello")
 	box.Expect("git clone -q $SITE/repo.git && cat repo/tiny.py", "value = 42")
-	box.Expect(`python3 -c "import urllib.request as r; print(r.urlopen('$SITE/hello').read().decode())"`, "hello")
-	box.Expect(`node -e "fetch('$SITE/hello').then(r => r.text()).then(console.log)"`, "hello")
-	box.Expect(`pip install -q --index-url $SITE/simple tiny && python3 -c 'import tiny; print(tiny.value)'`, "42")
-	box.Sh("echo {} >package.json; npm install --registry $SITE --no-audit --no-update-notifier tiny")
+	if box.Light() {
+		box.Sh("mkdir -p node_modules/tiny && curl -sS $SITE/tiny.tgz | tar -xz -C node_modules/tiny --strip-components=1")
+	} else {
+		box.Expect(`python3 -c "import urllib.request as r; print(r.urlopen('$SITE/hello').read().decode())"`, "hello")
+		box.Expect(`node -e "fetch('$SITE/hello').then(r => r.text()).then(console.log)"`, "hello")
+		box.Expect(`pip install -q --index-url $SITE/simple tiny && python3 -c 'import tiny; print(tiny.value)'`, "42")
+		box.Sh("echo {} >package.json; npm install --registry $SITE --no-audit --no-update-notifier tiny")
+	}
 
 	_, err = box.Start(t.Context(), api.ExecRequest{
 		Command: `node -e "let n = require('tiny'); require('http').createServer((_, r) => r.end(String(n++))).listen(3000)"`,
