@@ -134,7 +134,7 @@ func (n *Node) checkDiskLocked(bytes int64) error {
 func (n *Node) admitCheckpoint(inst *instance) (release func(), err error) {
 	need := inst.spec.Cgroup.Memory()
 	return n.room.promise(0, need, func() error {
-		if !n.dip(n.room.disk + need + elbowRoom) {
+		if !n.dip(inst, n.room.disk+need+elbowRoom) {
 			return fault.New(fault.HostCapacity, "the host's disk is too full for a checkpoint of %d MiB; free some space or delete sandboxes", need>>20)
 		}
 		return nil

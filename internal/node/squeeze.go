@@ -3,6 +3,7 @@ package node
 import (
 	"errors"
 	"os"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -43,9 +44,19 @@ func (n *Node) layReserve() {
 	}
 }
 
-// dip makes that many bytes free, if the reserve has what is missing.
-func (n *Node) dip(bytes int64) bool {
-	missing, left := bytes-hostinfo.ReadSpace(n.cfg.Dir).FreeForRoot, n.reserveLeft()
+// freeFor is the disk space that all of those guests can write to. A monitor has
+// no privilege, so the blocks that a file system keeps for root are not its.
+func (n *Node) freeFor(instances ...*instance) int64 {
+	space := hostinfo.ReadSpace(n.cfg.Dir)
+	if slices.ContainsFunc(instances, func(inst *instance) bool { return inst.features.OwnKernel }) {
+		return space.Free
+	}
+	return space.FreeForRoot
+}
+
+// dip makes that many bytes free for a guest, if the reserve has what is missing.
+func (n *Node) dip(inst *instance, bytes int64) bool {
+	missing, left := bytes-n.freeFor(inst), n.reserveLeft()
 	return missing <= 0 || (missing <= left && os.Truncate(n.path(reserveFile), left-missing) == nil)
 }
 
@@ -89,7 +100,7 @@ func (n *Node) watchDisk(instances []*instance) {
 // flushSqueezed gives what guests have written its place on the host's disk,
 // once there is room: a write that failed would break their file systems.
 func (n *Node) flushSqueezed(instances []*instance, unflushed int64) {
-	if hostinfo.ReadSpace(n.cfg.Dir).FreeForRoot < unflushed+elbowRoom/2 {
+	if n.freeFor(instances...) < unflushed+elbowRoom/2 {
 		// Whatever is filling the disk gets a moment to give up first.
 		if n.room.starved++; n.room.starved < 2 {
 			return

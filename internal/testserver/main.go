@@ -37,7 +37,9 @@ func Main(m *testing.M, tools ...Tools) {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
 	}
-	os.Exit(m.Run())
+	code := m.Run()
+	_ = os.RemoveAll(seeds.dir)
+	os.Exit(code)
 }
 
 func reexec(tools []Tools) error {

@@ -174,7 +174,8 @@ func TestHostOutOfMemory(t *testing.T) {
 }
 
 // fill takes all the free space of a file system at once, into a new file in dir.
-func fill(t *testing.T, dir string) {
+// With spareRoot it leaves what is kept for root, as an ordinary user would.
+func fill(t *testing.T, dir string, spareRoot bool) {
 	f, err := os.CreateTemp(dir, "")
 	if errors.Is(err, syscall.ENOSPC) {
 		return
@@ -182,13 +183,21 @@ func fill(t *testing.T, dir string) {
 	ts.Must(t, err)
 	defer f.Close()
 	for at, size := int64(0), int64(1<<30); size >= 4096; {
-		if err := syscall.Fallocate(int(f.Fd()), 0, at, size); errors.Is(err, syscall.ENOSPC) {
+		if spareRoot && size > available(t, dir) {
+			size /= 2
+		} else if err := syscall.Fallocate(int(f.Fd()), 0, at, size); errors.Is(err, syscall.ENOSPC) {
 			size /= 2
 		} else {
 			ts.Must(t, err)
 			at += size
 		}
 	}
+}
+
+func available(t *testing.T, dir string) int64 {
+	var space syscall.Statfs_t
+	ts.Must(t, syscall.Statfs(dir, &space))
+	return int64(space.Bavail) * space.Bsize
 }
 
 func TestHostOutOfDisk(t *testing.T) {
@@ -230,7 +239,14 @@ func outOfDisk(t *testing.T, s *ts.Server, dir string) {
 	t.Log("something else fills the host's disk")
 	fillers := filepath.Join(dir, "fillers")
 	ts.Must(t, os.Mkdir(fillers, 0o700))
-	fill(t, fillers)
+	if writer.Machine() {
+		// Its kernel writes by the second, and a write that meets a host at zero fails for good.
+		ts.Must(t, exec.Command("fallocate", "-l", fmt.Sprint(available(t, dir)-256<<20), fillers+"/most").Run())
+		ts.Eventually(t, "guests see a full disk", squeezed)
+		writer.Sh("touch /dev/shm/stop; until [ -e /dev/shm/stopped ]; do sleep 0.1; done; sync")
+	}
+	fill(t, fillers, writer.Machine())
+	ts.Eventually(t, "the server has made itself some room", func() bool { return !writer.Machine() || available(t, dir) > 1<<20 })
 	ts.Eventually(t, "guests see a full disk", squeezed)
 	_, err := s.Client.Create(t.Context(), api.CreateRequest{Name: "more"})
 	ts.Refused(t, err, "host_capacity", "disk")
@@ -243,11 +259,11 @@ func outOfDisk(t *testing.T, s *ts.Server, dir string) {
 	writer.Expect(ts.CountCommand, "1")
 	writer.Sh("touch /dev/shm/stop; until [ -e /dev/shm/stopped ]; do sleep 0.1; done")
 	ts.Eventually(t, "the reserve is used up", func() bool {
-		fill(t, fillers)
+		fill(t, fillers, writer.Machine())
 		info, err := os.Stat(filepath.Join(s.Data, "reserve"))
 		return err == nil && info.Size() == 0
 	})
-	fill(t, fillers)
+	fill(t, fillers, writer.Machine())
 	ts.Refused(t, writer.Pause(t.Context()), "host_capacity", "disk")
 	writer.Expect(ts.CountCommand, "2")
 	ts.Must(t, os.RemoveAll(fillers))
@@ -255,9 +271,12 @@ func outOfDisk(t *testing.T, s *ts.Server, dir string) {
 
 	t.Log("a sandbox fills it")
 	hog := s.Create(t, api.CreateRequest{})
+	if hog.Light() {
+		ts.Must(t, exec.Command("fallocate", "-l", fmt.Sprint(available(t, dir)-800<<20), fillers).Run())
+	}
 	hog.Expect("head -c 3G /dev/zero 2>&1 >large | grep -c 'No space'", "1")
 	hog.Sh("test -s large && cmp -n $(stat -c %s large) large /dev/zero")
-	ts.Must(t, hog.Delete(t.Context()))
+	ts.Must(t, errors.Join(hog.Delete(t.Context()), os.RemoveAll(fillers)))
 	ts.Eventually(t, "guests can write again", func() bool { return !squeezed() })
 
 	// After a restore every byte comes from the host's disk, not from a cache.

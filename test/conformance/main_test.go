@@ -3,7 +3,6 @@
 package conformance
 
 import (
-	"slices"
 	"testing"
 
 	"github.com/torpor-sandbox/torpor/internal/testserver"
@@ -15,11 +14,6 @@ func TestMain(m *testing.M) { testserver.Main(m, systemTools, dockerTools) }
 func eachEngine(t *testing.T, opts testserver.Options, fn func(t *testing.T, s *testserver.Server)) {
 	t.Helper()
 	for _, engine := range testserver.Engines() {
-		t.Run(engine, func(t *testing.T) {
-			testserver.RequireEngine(t, engine)
-			opts := opts
-			opts.Args = slices.Concat([]string{"--engine=" + engine}, opts.Args)
-			fn(t, testserver.New(t, opts))
-		})
+		t.Run(engine, func(t *testing.T) { fn(t, testserver.NewSeeded(t, engine, opts)) })
 	}
 }
