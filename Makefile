@@ -14,7 +14,7 @@ GVISOR := $(PAYLOAD)/runsc $(PAYLOAD)/gvisor-bin/gvisor_sentry $(HELPERS)
 # Tests run real sandboxes, so their binaries run as root. They are compiled as the caller.
 GO_TEST := go test -count=1 $(if $(SUDO),-exec '$(SUDO) env PATH=$(PATH)')
 
-.PHONY: run build payload setup setup-test test-build test test-long test-crash test-firecracker lint generate bench clean
+.PHONY: run build payload setup setup-test test-build test test-gvisor test-qemu test-long test-crash test-firecracker lint generate bench clean
 .DELETE_ON_ERROR:
 
 run: build
@@ -54,8 +54,15 @@ $(HELPERS): $(PAYLOAD)/gvisor-bin/gvisor_sentry
 test-build: build
 	go build -tags failpoints -ldflags '$(LDFLAGS)' -o .cache/torpor-failpoints ./cmd/torpor
 
+# The conformance suite on QEMU takes as long as all the rest, so the two run side by side.
 test: setup-test test-build
-	$(GO_TEST) -timeout 25m -p 2 $(TESTFLAGS) ./...
+	@$(MAKE) --no-print-directory --keep-going -j2 test-gvisor test-qemu
+
+test-gvisor:
+	TORPOR_TEST_ENGINES=gvisor $(GO_TEST) -timeout 40m -p 2 $(TESTFLAGS) ./...
+
+test-qemu:
+	TORPOR_TEST_ENGINES=qemu $(GO_TEST) -timeout 40m $(TESTFLAGS) ./test/conformance
 
 # The conformance suite at full size: 4 GiB guests and 2 GiB files.
 test-long: setup-test test-build
@@ -81,7 +88,8 @@ $(TOOLS)/oapi-codegen: | setup
 	GOBIN=$(TOOLS) go install github.com/oapi-codegen/oapi-codegen/v2/cmd/oapi-codegen@v2.9.0
 
 generate: $(TOOLS)/oapi-codegen
-	cd api && $(TOOLS)/oapi-codegen -config oapi-codegen.yaml openapi.yaml
+	cd api && $(TOOLS)/oapi-codegen -config oapi-codegen.yaml openapi.yaml >$(TOOLS)/types.gen
+	cmp -s $(TOOLS)/types.gen api/types.gen.go || cp $(TOOLS)/types.gen api/types.gen.go
 
 # Besides the linters: the client builds for macOS, and what is generated is current.
 lint: $(TOOLS)/golangci-lint generate

@@ -1,5 +1,4 @@
 package: api
-output: types.gen.go
 generate:
   models: true
 compatibility:

@@ -19,7 +19,11 @@ import (
 
 // TestMachines holds what is promised of microVMs alone.
 func TestMachines(t *testing.T) {
-	for _, engine := range slices.DeleteFunc(ts.Engines(), func(name string) bool { return name == "gvisor" }) {
+	engines := slices.DeleteFunc(ts.Engines(), func(name string) bool { return name == "gvisor" })
+	if len(engines) == 0 {
+		t.Skip("TORPOR_TEST_ENGINES names no microVM")
+	}
+	for _, engine := range engines {
 		t.Run(engine, func(t *testing.T) {
 			ts.RequireEngine(t, engine)
 			s := ts.New(t, ts.Options{Args: []string{"--engine=" + engine, "--frozen=1h"}})
