@@ -237,10 +237,16 @@ func (s *Server) Guests(id string) []cgroup.Group {
 	return groups
 }
 
+// EnginePIDs lists a guest's processes. Under cgroup v1 a thread of the server's is
+// among them while it starts one.
+func (s *Server) EnginePIDs(group cgroup.Group) []int {
+	return slices.DeleteFunc(group.PIDs(), func(pid int) bool { return pid == s.PID() })
+}
+
 // KillGuests kills every process of a sandbox's engine; with id empty, of all.
 func (s *Server) KillGuests(id string) {
 	for _, group := range s.Guests(id) {
-		for _, pid := range slices.Backward(group.PIDs()) {
+		for _, pid := range slices.Backward(s.EnginePIDs(group)) {
 			_ = syscall.Kill(pid, syscall.SIGKILL)
 		}
 	}

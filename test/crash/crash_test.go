@@ -89,6 +89,8 @@ func (r *rig) round() {
 	}
 	// These cannot be found once the power is off.
 	group, runDir := r.s.Cgroup(), r.s.RunDir()
+	var fileSystem syscall.Stat_t
+	ts.Must(r.t, syscall.Stat(r.fs, &fileSystem))
 	var strike func()
 	var killed []string
 	if candidates > 0 {
@@ -102,7 +104,7 @@ func (r *rig) round() {
 				_ = syscall.Kill(r.s.PID(), syscall.SIGKILL)
 			}
 			for _, name := range group.Children() {
-				if pids := group.Child(name).PIDs(); k.engine && len(pids) > 0 {
+				if pids := r.s.EnginePIDs(group.Child(name)); k.engine && len(pids) > 0 {
 					killed = append(killed, name)
 					for _, pid := range pids {
 						_ = syscall.Kill(pid, syscall.SIGKILL)
@@ -128,7 +130,7 @@ func (r *rig) round() {
 		r.s.Kill()
 	}
 	if k.power {
-		thawDisks(r.t, r.s.Data)
+		thawDisks(r.t, fileSystem.Dev)
 		for _, name := range group.Children() {
 			ts.Must(r.t, group.Child(name).Remove())
 		}

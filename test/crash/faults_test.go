@@ -130,10 +130,11 @@ func cutPower(dir string) error {
 	return unix.IoctlSetPointerInt(int(f.Fd()), shutdown, withoutFlush)
 }
 
-// thawDisks frees the disks whose writes a dead server held, as a reboot would.
-func thawDisks(t *testing.T, data string) {
-	for device, file := range ts.LoopDevices(data + "/") {
-		if !strings.Contains(file, "disk.img") {
+// thawDisks frees the disks whose writes a dead server held, as a reboot would. They
+// are known by their file system's device, since a dead guest's have lost their paths.
+func thawDisks(t *testing.T, fileSystem uint64) {
+	for device, file := range ts.LoopDevices("") {
+		if !strings.Contains(file, "disk.img") || backingDevice(device) != fileSystem {
 			continue
 		}
 		dir := t.TempDir()
@@ -149,4 +150,17 @@ func thawDisks(t *testing.T, data string) {
 			return unix.IoctlSetInt(int(f.Fd()), 0xc0045878, 0)
 		})
 	}
+}
+
+func backingDevice(loop string) uint64 {
+	f, err := os.Open(loop)
+	if err != nil {
+		return 0
+	}
+	defer f.Close()
+	info, err := unix.IoctlLoopGetStatus64(int(f.Fd()))
+	if err != nil {
+		return 0
+	}
+	return info.Device
 }
