@@ -61,8 +61,11 @@ test: setup-test test-build
 test-gvisor:
 	TORPOR_TEST_ENGINES=gvisor $(GO_TEST) -timeout 40m -p 2 $(TESTFLAGS) ./...
 
+# Emulated, the whole suite takes 20 minutes of a core. These parts, which are the
+# slowest or test the server more than its engine, are left to test-long or QEMU_SKIP=.
+QEMU_SKIP ?= TestAPI|TestEdgeAPI|TestIngress|TestLargeGuest|TestFilesLarge|TestFourHundred|TestTimersSurvive|TestExecClocks|TestHostOutOfMemory|TestHostOutOfDisk/ext4|TestSystem/qemu/Docker|TestEdge/qemu/programs|TestNetwork/qemu/real_work|TestExec/qemu/(leaks|concurrent|large_output)
 test-qemu:
-	TORPOR_TEST_ENGINES=qemu $(GO_TEST) -timeout 40m $(TESTFLAGS) ./test/conformance
+	TORPOR_TEST_ENGINES=qemu $(GO_TEST) -timeout 40m -skip '$(QEMU_SKIP)' $(TESTFLAGS) ./test/conformance
 
 # The conformance suite at full size: 4 GiB guests and 2 GiB files.
 test-long: setup-test test-build

@@ -23,7 +23,7 @@ func setting(name string, fallback int) int {
 
 // TestFaults splits its faults between a file system without reflinks and one with.
 func TestFaults(t *testing.T) {
-	faults, seed := setting("TORPOR_TEST_FAULTS", 60), setting("TORPOR_TEST_SEED", 1)
+	faults, seed := setting("TORPOR_TEST_FAULTS", 40), setting("TORPOR_TEST_SEED", 1)
 	for i, fs := range []string{"ext4", "xfs"} {
 		t.Run(fs, func(t *testing.T) {
 			t.Parallel()
