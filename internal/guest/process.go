@@ -203,8 +203,19 @@ func (t *table) signal(args agentrpc.SignalArgs) (agentrpc.None, error) {
 		}
 	case !p.press(sig):
 		_ = unix.Kill(-p.info.PID, sig)
+		if sig == unix.SIGHUP && p.info.Terminal {
+			go p.hangUpAgain()
+		}
 	}
 	return agentrpc.None{}, nil
+}
+
+// hangUpAgain reaches a shell that only noted the first signal, as it was about to
+// wait for a key. A real terminal would also end that wait.
+func (p *process) hangUpAgain() {
+	if p.out.awaitExit(time.Second) == nil {
+		_ = unix.Kill(-p.info.PID, unix.SIGHUP)
+	}
 }
 
 // signalKeys maps the signals that a terminal sends to their places in its settings.
