@@ -88,7 +88,7 @@ func networkCommand() *cobra.Command {
 		Use: "network", SuggestFor: []string{"egress", "firewall", "net"},
 		Short: "See and change what a sandbox may reach, and read its network log",
 		Long:  "See and change what a sandbox may reach, and read its network log. None of these wakes it.",
-		Example: `  torpor network set dev --allow-out pypi.org,files.pythonhosted.org
+		Example: `  torpor network set dev --allow-out api.example.com,files.example.com
   torpor network log dev --verdict blocked
   torpor network add dev --allow-out github.com`,
 	}, networkRulesCommand(), networkSetCommand(), networkAddCommand(), networkRemoveCommand(), networkLogCommand())
@@ -198,7 +198,7 @@ func networkRemoveCommand() *cobra.Command {
 		Short: "Remove some of a sandbox's rules",
 		Long: "Remove some of a sandbox's rules. To remove one that allows never opens anything: a rule that denies\n" +
 			"takes the place of the last.",
-		Example: "  torpor network remove dev --allow-out pypi.org",
+		Example: "  torpor network remove dev --allow-out api.example.com",
 	}
 	f.addListFlags(cmd)
 	return changingRules(cmd, &f, removeRules)
