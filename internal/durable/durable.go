@@ -115,7 +115,19 @@ func WriteJSON(path string, v any) error {
 	return WriteFile(path, append(data, '\n'), 0o600)
 }
 
-// ReadJSON reads what WriteJSON wrote.
+// SwapJSON is WriteJSON with no sync, for what must outlive a process but not the host.
+func SwapJSON(path string, v any) error {
+	data, err := json.Marshal(v)
+	if err == nil {
+		err = os.WriteFile(path+".new", data, 0o600)
+	}
+	if err != nil {
+		return err
+	}
+	return os.Rename(path+".new", path)
+}
+
+// ReadJSON reads what WriteJSON or SwapJSON wrote.
 func ReadJSON(path string, v any) error {
 	data, err := os.ReadFile(path)
 	if err != nil {

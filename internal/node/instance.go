@@ -3,7 +3,6 @@ package node
 import (
 	"context"
 	"crypto/rand"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -18,6 +17,7 @@ import (
 	"time"
 
 	"github.com/torpor-sandbox/torpor/internal/agentrpc"
+	"github.com/torpor-sandbox/torpor/internal/durable"
 	"github.com/torpor-sandbox/torpor/internal/engine"
 	"github.com/torpor-sandbox/torpor/internal/failpoint"
 	"github.com/torpor-sandbox/torpor/internal/fault"
@@ -125,14 +125,7 @@ func maxTasks(shape Shape) int { return min(max(shape.MemoryMiB, 512), 8192) }
 func (inst *instance) path(name string) string { return filepath.Join(inst.spec.Dir, name) }
 
 func (inst *instance) writeRecord() error {
-	data, err := json.Marshal(inst.instanceRecord)
-	if err == nil {
-		err = os.WriteFile(inst.path(instanceFile+".new"), data, 0o600)
-	}
-	if err != nil {
-		return err
-	}
-	return os.Rename(inst.path(instanceFile+".new"), inst.path(instanceFile))
+	return durable.SwapJSON(inst.path(instanceFile), inst.instanceRecord)
 }
 
 // memoryLimit is what a guest may use, its engine included.

@@ -100,7 +100,7 @@ type Node struct {
 	// starts bounds the guests that start at once, so that a burst queues
 	// instead of making every start slow.
 	starts chan struct{}
-	links  chan spareLink
+	links  chan *gateway.Link
 	pool   pool
 	room   room
 
@@ -121,7 +121,7 @@ func Open(ctx context.Context, cfg Config) (*Node, error) {
 		cfg: cfg, log: cfg.Logger, engines: map[string]engine.Engine{},
 		bootID: hostinfo.BootID(), roots: slices.Concat(hostinfo.TrustedRoots(), []byte("\n"), cfg.Gateway.RootPEM()),
 		builds: map[string]*build{}, booted: map[string]*bundle{},
-		events: make(chan Event, 1024), starts: make(chan struct{}, max(2*runtime.NumCPU(), 12)), links: make(chan spareLink, spareLinks),
+		events: make(chan Event, 1024), starts: make(chan struct{}, max(2*runtime.NumCPU(), 12)), links: make(chan *gateway.Link, spareLinks),
 		sandboxes: map[string]*sandbox{}, snapshots: map[string]*bundle{}, instances: map[*instance]struct{}{},
 	}
 	n.pool.nudge = make(chan struct{}, 1)

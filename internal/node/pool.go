@@ -181,12 +181,6 @@ func (n *Node) drainPool() {
 	wg.Wait()
 }
 
-// A spareLink is made for the pool's engine.
-type spareLink struct {
-	*gateway.Link
-	tap bool
-}
-
 func (n *Node) newLink(tap bool) (*gateway.Link, error) {
 	if tap {
 		return n.cfg.Gateway.NewTapLink()
@@ -194,7 +188,8 @@ func (n *Node) newLink(tap bool) (*gateway.Link, error) {
 	return n.cfg.Gateway.NewLink()
 }
 
-// poolTakesTap reports whether the pool's guests sit behind a tap. known is false before SetPool.
+// poolTakesTap reports whether the pool's guests sit behind a tap. The spare links
+// are of that kind, and none is made while known is false, before SetPool.
 func (n *Node) poolTakesTap() (tap, known bool) {
 	n.pool.mu.Lock()
 	defer n.pool.mu.Unlock()
@@ -207,10 +202,7 @@ func (n *Node) takeLink(tap bool) (*gateway.Link, error) {
 	if spare, _ := n.poolTakesTap(); spare == tap {
 		select {
 		case link := <-n.links:
-			if link.tap == tap {
-				return link.Link, nil
-			}
-			_ = link.Close()
+			return link, nil
 		default:
 		}
 	}
@@ -254,7 +246,7 @@ func (n *Node) refillOne() (more bool, err error) {
 	case known && len(n.links) < spareLinks:
 		link, err := n.newLink(tap)
 		if err == nil {
-			n.links <- spareLink{link, tap}
+			n.links <- link
 		}
 		return true, err
 	case short:

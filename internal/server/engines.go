@@ -11,7 +11,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/torpor-sandbox/torpor/internal/doctor"
 	"github.com/torpor-sandbox/torpor/internal/engine"
 	"github.com/torpor-sandbox/torpor/internal/engine/firecracker/release"
 	"github.com/torpor-sandbox/torpor/internal/engine/gvisor"
@@ -147,9 +146,6 @@ func (e *engines) choose(ctx context.Context) (name, remark string, err error) {
 
 // InstallKernel puts Debian's kernel into a cache, or with update fetches it anew.
 func InstallKernel(ctx context.Context, cfg Config, update bool) (kernel.Pack, error) {
-	if err := doctor.Blocker(); err != nil {
-		return "", err
-	}
 	cfg.Logger = slog.New(slog.NewTextHandler(cfg.Out, nil))
 	e, err := findEngines(ctx, cfg)
 	if err != nil {

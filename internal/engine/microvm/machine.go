@@ -2,7 +2,6 @@ package microvm
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -16,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/torpor-sandbox/torpor/internal/disk"
+	"github.com/torpor-sandbox/torpor/internal/durable"
 	"github.com/torpor-sandbox/torpor/internal/engine"
 )
 
@@ -56,16 +56,7 @@ func (m *machine) path(name string) string    { return filepath.Join(m.spec.Dir,
 func (m *machine) scratch(name string) string { return filepath.Join(m.spec.Scratch, name) }
 func (m *machine) memory() int64              { return int64(m.MemoryMiB) << 20 }
 
-func (m *machine) writeRecord() error {
-	data, err := json.Marshal(m.record)
-	if err == nil {
-		err = os.WriteFile(m.path(recordFile+".new"), data, 0o600)
-	}
-	if err != nil {
-		return err
-	}
-	return os.Rename(m.path(recordFile+".new"), m.path(recordFile))
-}
+func (m *machine) writeRecord() error { return durable.SwapJSON(m.path(recordFile), m.record) }
 
 // start spawns the monitor, and has run set the machine going.
 func (m *machine) start(ctx context.Context, run func() error) (engine.Guest, error) {
